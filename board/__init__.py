@@ -1,0 +1,1 @@
+"""The machine: its SoC, memory, heat, serial ports and service manager."""

@@ -1,0 +1,1 @@
+"""Operator commands, shared by the serial console and llmuxctl."""

@@ -1,0 +1,1 @@
+"""What the daemon knows of its own health."""

@@ -1,0 +1,1 @@
+"""Which tokens the engine computes next."""

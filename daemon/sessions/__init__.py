@@ -1,0 +1,1 @@
+"""Conversations: their identity, state, history and transcripts."""

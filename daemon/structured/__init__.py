@@ -1,0 +1,1 @@
+"""Schemas, grammars and tool calls."""

@@ -1,0 +1,1 @@
+"""The wire format and the Python clients. Imports only msgpack."""

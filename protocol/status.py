@@ -1,0 +1,139 @@
+"""The shapes of the `status`, `diagnostics`, `session.info` and `session.list` results."""
+
+from typing import Any, TypedDict
+
+
+class Health(TypedDict):
+    state: str  # "ok", "degraded" (level above 0) or "stalled" (the engine has stopped making progress)
+    score: int  # 0 to 100
+    cause: str | None  # why the level is above 0: "heat", "memory" or "latency"
+
+
+class SessionCounts(TypedDict):
+    open: int
+    named: int
+    active: int  # with a turn waiting or running
+    connections: int
+
+
+class Memory(TypedDict):
+    budget_bytes: int
+    resident_bytes: int
+    peak_bytes: int
+    buffered_bytes: int
+    buffer_limit_bytes: int
+    plan: dict[str, int]  # bytes by purpose, as logged at start-up
+
+
+class Kv(TypedDict):
+    type: str
+    alignment: int  # in bytes, of the engine's KV tensors
+    block_tokens: int
+    total_blocks: int  # active + cached + free
+    active_blocks: int
+    cached_blocks: int
+    free_blocks: int
+    shared_blocks: int
+    reserved_blocks: int  # free, but promised to running turns
+    fragmentation: float
+    sequences: int
+    blocks_per_sequence: float
+    memory_hit_rate: float  # shares of all prompt tokens
+    disk_hit_rate: float
+    prompt_allocation_p95_ms: float
+    decode_allocation_p95_ms: float
+    release_delay_p95_ms: float
+    allocation_failures: int
+    evicted_blocks: int
+    disk: str  # "on", "off", or why writing has stopped
+    disk_blocks: int
+    disk_bytes: int
+    disk_errors: int
+    bytes_written: int
+    write_allowance_bytes: int
+
+
+class Scheduler(TypedDict):
+    state: str  # "idle", "collecting", "running" or "cleanup"
+    threads: int
+    running: int
+    waiting: int
+    steps: int
+    batch_tokens: int  # in the latest step
+    suspensions: int
+    interruptions: int
+    prompt_tokens: int  # computed, since start-up
+    cached_tokens: int
+    completion_tokens: int
+    guessed_tokens: int
+    accepted_guesses: int
+    turns: dict[str, int]  # by outcome: a `finish` or an error code
+
+
+class Percentiles(TypedDict):
+    count: int
+    p50_ms: float
+    p95_ms: float
+    p99_ms: float
+
+
+class Status(TypedDict):
+    version: str
+    model: str
+    uptime_s: float
+    health: Health
+    level: int  # 0 (full speed) to 3
+    sessions: SessionCounts
+    memory: Memory
+    kv: Kv
+    scheduler: Scheduler
+    latency: dict[str, Percentiles]  # "queue", "restore", "prompt", "first_token", "token_gap"
+    board: dict[str, Any]
+
+
+class Failure(TypedDict):
+    code: str
+    message: str
+
+
+class SessionInfo(TypedDict):
+    session: int
+    name: str | None  # chosen by a client: escape it before display
+    uid: int
+    pid: int | None
+    priority: str
+    state: str
+    tokens: int
+    window: int
+    residence: str  # where its KV is: "memory", "disk" or "none"
+    idle_ms: int
+    waiting_turns: int
+    turns: int
+    aborted_turns: int
+    failed_turns: int
+    dropped_turns: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    last_error: Failure | None
+
+
+class Event(TypedDict):
+    uptime_s: float
+    kind: str
+    error: bool
+    fields: dict[str, int | float | str]  # never a client's text
+
+
+class PoolSnapshot(TypedDict):
+    uptime_s: float
+    reason: str
+    asked_blocks: int
+    kv: Kv
+    sequences: list[dict[str, int | str]]  # uid, blocks, tokens, state
+
+
+class Diagnostics(TypedDict):
+    events: list[Event]  # oldest first
+    snapshots: list[PoolSnapshot]
+    pool_map: str  # one character a block: "A" active, "S" shared, "c" cached, "." free

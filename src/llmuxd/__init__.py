@@ -1,0 +1,1 @@
+"""Clients for llmuxd, the daemon that shares one local LLM between apps."""

@@ -1,0 +1,1 @@
+"""llmuxctl and what it runs."""

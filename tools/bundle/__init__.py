@@ -1,0 +1,1 @@
+"""Cross-compiled bundles for ARM boards."""

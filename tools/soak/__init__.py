@@ -1,0 +1,1 @@
+"""The long-running mixed load."""
