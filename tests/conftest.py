@@ -1,0 +1,65 @@
+"""Fixtures that start the real daemon on real models."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.daemon import Daemon
+from support.models import smol_model_path
+
+
+@contextlib.contextmanager
+def daemon_factory():
+    daemons = []
+    # pytest's own directories are too long for a socket path.
+    root = Path(tempfile.mkdtemp(prefix="llmuxd-"))
+
+    def start(model, **options):
+        daemons.append(Daemon(root / str(len(daemons)), model, **options))
+        return daemons[-1].start()
+
+    try:
+        yield start
+    finally:
+        for daemon in daemons:
+            daemon.kill()
+        shutil.rmtree(root)
+
+
+@pytest.fixture(scope="session")
+def smol_model():
+    """SmolLM2-135M-Instruct at Q8_0, pulled on first use."""
+    return smol_model_path()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the path of a random-weight model: tiny_model("llama")."""
+    from llmuxd.tools.soak.tiny_models import write_tiny_model
+
+    directory = tmp_path_factory.mktemp("models")
+
+    def build(architecture="llama"):
+        path = directory / f"{architecture}.gguf"
+        if not path.exists():
+            write_tiny_model(path, architecture)
+        return path
+
+    return build
+
+
+@pytest.fixture
+def start_daemon():
+    """Starts a daemon of the test's own: start_daemon(model, memory="320M", ...)."""
+    with daemon_factory() as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def daemon(smol_model):
+    """One daemon on the 135M model, shared by the tests that do it no harm."""
+    with daemon_factory() as start:
+        yield start(smol_model, memory="320M")
