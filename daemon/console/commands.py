@@ -1,0 +1,51 @@
+"""The commands that the serial console and llmuxctl share: one wire method and one report each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llmuxd.daemon.console import reports
+
+MAX_SESSION_ID = 2**53 - 1
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    method: str
+    report: Callable[[Any], list[str]]
+    section: str | None = None  # the part of the method's result that the command is about
+    controls: bool = False  # it takes a session id and changes that session
+
+    def select(self, result: dict[str, Any]) -> Any:
+        return result[self.section] if self.section else result
+
+
+COMMANDS = {
+    "status": Command("health, load and memory at a glance", "status", reports.status_report),
+    "sessions": Command("the open sessions", "session.list", reports.sessions_report, "sessions"),
+    "kv": Command("the KV pool and its disk tier", "status", reports.kv_report, "kv"),
+    "mem": Command("memory in use, and the plan", "status", reports.memory_report, "memory"),
+    "board": Command("SoC, cores, memory and heat", "status", reports.board_report, "board"),
+    "latency": Command("percentiles of recent turns", "status", reports.latency_report, "latency"),
+    "errors": Command("recent errors and events", "diagnostics", reports.events_report, "events"),
+    "oom": Command(
+        "the pool at each refusal for memory", "diagnostics", reports.snapshots_report, "snapshots"
+    ),
+    "abort": Command(
+        "stop a session's running and waiting turns",
+        "session.abort",
+        lambda result: [f"turns aborted: {result['aborted']}"],
+        controls=True,
+    ),
+    "close": Command(
+        "end a session and erase its history", "session.close", lambda _: ["closed"], controls=True
+    ),
+}
+
+
+def session_id(word: str) -> int:
+    """Raises ValueError with a message for the operator."""
+    if not (word.isascii() and word.isdigit() and 0 < int(word) <= MAX_SESSION_ID):
+        raise ValueError("a session is given by its id, a number that 'sessions' lists")
+    return int(word)
