@@ -1,0 +1,184 @@
+"""The clients' methods, written once for both kinds of client.
+
+Each only describes a request. `@operation` makes it return the result on a blocking client and a coroutine
+on an asyncio one, for type checkers too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from llmuxd.protocol.errors import Code, LlmuxdError
+from llmuxd.protocol.exchange import Call
+from llmuxd.protocol.shapes import Choice, Reply
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from llmuxd.protocol.async_link import AsyncLink
+    from llmuxd.protocol.link import Link
+    from llmuxd.protocol.shapes import ChatMessage, ChatOptions, ChooseOptions, GenerateOptions, Hello
+    from llmuxd.protocol.status import Diagnostics, SessionInfo, Status
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Blocking(Protocol):
+    _link: Link
+
+
+class _Asyncio(Protocol):
+    _link: AsyncLink
+
+
+class _Operation(Protocol, Generic[P, T]):  # type: ignore[misc]
+    @overload
+    def __get__(self, instance: _Blocking, owner: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, instance: _Asyncio, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+
+
+def operation(describe: Callable[Concatenate[Any, P], Call[T]]) -> _Operation[P, T]:
+    @functools.wraps(describe)
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return self._link.run(describe(self, *args, **kwargs))
+
+    return method
+
+
+def _as_is(result: Any) -> Any:
+    return result
+
+
+def _nothing(result: Any) -> None:
+    return None
+
+
+def _reply(result: dict[str, Any]) -> Reply:
+    return Reply._make(result[field] for field in Reply._fields)
+
+
+def _choice(result: dict[str, Any]) -> Choice:
+    return Choice._make(result[field] for field in Choice._fields)
+
+
+def request(method: str, read: Callable[[Any], T] = _as_is, /, **params: Any) -> Call[T]:
+    given = {name: value for name, value in params.items() if value is not None}
+    return Call(method, given, read, is_turn=method in ("generate", "session.chat", "session.choose"))
+
+
+def generate_call(messages: Sequence[Mapping[str, Any]] | None, options: GenerateOptions) -> Call[Reply]:
+    return request("generate", _reply, messages=messages, **options)
+
+
+def abort_call(turn: Call[Reply], keep_chars: int | None, keep_bytes: int | None) -> Call[int]:
+    """Ends this turn alone. Keeping text is the session's business, and ends its waiting turns too."""
+    count = itemgetter("aborted")
+    if keep_chars is None and keep_bytes is None:
+        return request("cancel", count, stream=turn.tag)
+    if "session" not in turn.params:
+        raise LlmuxdError(Code.INVALID_REQUEST, "generate has no history to keep text in")
+    keep = {"keep_chars": keep_chars, "keep_bytes": keep_bytes}
+    return request("session.abort", count, session=turn.params["session"], stream=turn.tag, **keep)
+
+
+class ClientOperations:
+    @operation
+    def call(self, method: str, /, **params: Any) -> Call[dict[str, Any]]:
+        """Any method, with its parameters and result as they are on the wire."""
+        return Call(method, params, _as_is)
+
+    @operation
+    def hello(self, *, operator: bool | None = None) -> Call[Hello]:
+        return request("hello", operator=operator)
+
+    @operation
+    def status(self) -> Call[Status]:
+        return request("status")
+
+    @operation
+    def metrics(self) -> Call[str]:
+        """The metrics in Prometheus's text format."""
+        return request("metrics", itemgetter("text"))
+
+    @operation
+    def diagnostics(self) -> Call[Diagnostics]:
+        return request("diagnostics")
+
+    @operation
+    def sessions(self) -> Call[list[SessionInfo]]:
+        return request("session.list", itemgetter("sessions"))
+
+    @operation
+    def tokenize(self, text: str) -> Call[list[int]]:
+        return request("tokenize", itemgetter("tokens"), text=text)
+
+    @operation
+    def generate(
+        self, messages: Sequence[Mapping[str, Any]] | None = None, **options: Unpack[GenerateOptions]
+    ) -> Call[Reply]:
+        """One reply to `messages`, or to a raw `prompt`, without a session."""
+        return generate_call(messages, options)
+
+
+class SessionOperations:
+    def __init__(self, opened: dict[str, Any], name: str | None) -> None:
+        self.id: int = opened["session"]
+        self.resumed: bool = opened.get("resumed", False)
+        self.name = name
+        self._latest_turn: Call[Reply] | None = None
+
+    def _chat_call(self, text: str | None, options: ChatOptions) -> Call[Reply]:
+        self._latest_turn = request("session.chat", _reply, session=self.id, text=text, **options)
+        return self._latest_turn
+
+    def _fork_call(self, name: str | None) -> Call[dict[str, Any]]:
+        return request("session.fork", session=self.id, name=name)
+
+    @staticmethod
+    def _raise_unless_gone(error: LlmuxdError) -> None:
+        if error.code not in (Code.NOT_FOUND, Code.DISCONNECTED, Code.SHUTTING_DOWN):
+            raise error
+
+    @operation
+    def chat(self, text: str | None = None, **options: Unpack[ChatOptions]) -> Call[Reply]:
+        """One turn. Without `text`, the model answers what was appended, such as a tool's result."""
+        return self._chat_call(text, options)
+
+    @operation
+    def append(self, role: str, text: str) -> Call[int]:
+        """Adds a message without asking for a reply, and returns the session's token count."""
+        return request("session.append", itemgetter("tokens"), session=self.id, role=role, text=text)
+
+    @operation
+    def choose(self, text: str, options: Sequence[str], **settings: Unpack[ChooseOptions]) -> Call[Choice]:
+        """Scores `options` as replies to `text`. The history is unchanged."""
+        return request("session.choose", _choice, session=self.id, text=text, options=options, **settings)
+
+    @operation
+    def abort(self, *, keep_chars: int | None = None, keep_bytes: int | None = None) -> Call[int]:
+        """Ends the running and waiting turns and counts them. `keep_*` keeps some of the latest reply."""
+        if (keep_chars is None and keep_bytes is None) or self._latest_turn is None:
+            return request("session.abort", itemgetter("aborted"), session=self.id)
+        return abort_call(self._latest_turn, keep_chars, keep_bytes)
+
+    @operation
+    def reset(self) -> Call[None]:
+        return request("session.reset", _nothing, session=self.id)
+
+    @operation
+    def history(self) -> Call[list[ChatMessage]]:
+        return request("session.history", itemgetter("messages"), session=self.id)
+
+    @operation
+    def info(self) -> Call[SessionInfo]:
+        return request("session.info", session=self.id)
+
+    @operation
+    def close(self) -> Call[None]:
+        """Erases the session, even a named one."""
+        return request("session.close", _nothing, session=self.id)

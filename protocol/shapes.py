@@ -1,0 +1,99 @@
+"""What the clients take and give back."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
+
+Priority = Literal["interactive", "normal", "background"]
+
+
+class ToolCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class _MessageText(TypedDict):
+    role: str
+    text: str
+
+
+class ChatMessage(_MessageText, total=False):
+    tool_calls: list[ToolCall]
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Timing(TypedDict):
+    queue_ms: float
+    restore_ms: float
+    prefill_ms: float
+    first_token_ms: float
+    total_ms: float
+
+
+class Reply(NamedTuple):
+    text: str
+    finish: str  # "stop", "length", "aborted" or "tool_calls"
+    tool_calls: list[ToolCall]
+    dropped_turns: int
+    usage: Usage
+    timing: Timing
+
+
+class Choice(NamedTuple):
+    """An aborted `choose` has no choice, no index and no probabilities."""
+
+    choice: str | None
+    index: int | None  # type: ignore[assignment]  # the wire's name hides tuple.index
+    probabilities: list[float]
+
+
+class Hello(TypedDict):
+    protocol: int
+    version: str
+    model: str
+    context: int
+    limits: dict[str, int]
+    tools: bool
+
+
+class SessionOptions(TypedDict, total=False):
+    name: str | None
+    tools: Sequence[dict[str, Any]] | None
+    json_schema: dict[str, Any] | None
+    priority: Priority | None
+    window: int | None
+    idle_timeout_ms: int | None
+    on_overflow: str | None
+    on_mismatch: Literal["error", "reset", "keep_history"] | None
+
+
+class ChooseOptions(TypedDict, total=False):
+    priority: Priority | None
+    timeout_ms: int | None
+
+
+class TurnOptions(ChooseOptions, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    seed: int | None
+    stop: Sequence[str] | None
+    json_schema: dict[str, Any] | None
+    grammar: str | None
+    tool_choice: Literal["auto", "required", "none"] | None
+
+
+class ChatOptions(TurnOptions, total=False):
+    turn_id: str | int | None
+
+
+class GenerateOptions(TurnOptions, total=False):
+    prompt: str | None
+    tools: Sequence[dict[str, Any]] | None
