@@ -1,7 +1,9 @@
 """The cores that we may use, and the instructions that they have."""
 
+import ctypes
 import os
 import re
+import sys
 from pathlib import Path
 
 from llmuxd.board.cgroups import cgroup_directories
@@ -9,6 +11,14 @@ from llmuxd.board.kernel_files import ROOT, read_text
 
 # The most CPUs that Linux can be built for.
 _MAX_CPUS = 8192
+
+# The bits of <asm/hwcap.h> that an engine build can depend on.
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM32_HWCAPS = {_AT_HWCAP: {"neon": 12, "vfpv3": 13, "vfpv4": 16, "idivt": 18}}
+_ARM64_HWCAPS = {
+    _AT_HWCAP: {"fp": 0, "asimd": 1, "atomics": 8, "fphp": 9, "asimdhp": 10, "asimddp": 20, "sve": 22},
+    _AT_HWCAP2: {"sve2": 1, "i8mm": 13, "sme": 23, "sme2": 37},
+}
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -36,8 +46,20 @@ def _whole_core_quotas(root: Path) -> list[int]:
 
 def cpu_features(root: Path = ROOT) -> frozenset[str]:
     """The kernel's names for the features that every core has: `asimddp`, `neon`, `avx2`."""
+    if root == ROOT and os.uname().machine.startswith(("arm", "aarch64")):
+        return _arm_features()
     lines = re.findall(r"^(?:Features|flags)\s*:(.*)", read_text(root / "proc/cpuinfo"), re.MULTILINE)
     return frozenset.intersection(*(frozenset(line.split()) for line in lines or [""]))
+
+
+def _arm_features() -> frozenset[str]:
+    """From the auxiliary vector. Unlike /proc/cpuinfo, it is right for our word size and under qemu-user."""
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    words = _ARM64_HWCAPS if sys.maxsize > 2**32 else _ARM32_HWCAPS
+    return frozenset(
+        name for word, bits in words.items() for name, bit in bits.items() if getauxval(word) >> bit & 1
+    )
 
 
 def parse_cpu_list(text: str) -> frozenset[int]:

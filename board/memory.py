@@ -1,5 +1,6 @@
 """How much memory the machine and our cgroups leave us, and how much we hold."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,9 +48,19 @@ def cgroup_limits(root: Path = ROOT) -> list[CgroupLimit]:
 
 
 def machine_memory(root: Path = ROOT) -> tuple[int, int]:
-    """Total and available bytes. Free CMA is not available: the video pipeline may take it at any moment."""
-    info = read_counters(root / "proc/meminfo", "MemTotal", "MemAvailable", "CmaFree")
-    return info["MemTotal"], max(0, info["MemAvailable"] - info.get("CmaFree", 0))
+    """Total and available bytes."""
+    info = read_counters(root / "proc/meminfo", "MemTotal", "MemAvailable")
+    return info["MemTotal"], info["MemAvailable"]
+
+
+def _spoken_for_bytes(root: Path) -> int:
+    """Free memory that the video pipeline may take at any moment: a CMA area that the boot arguments ask for.
+
+    The area that a distribution's kernel sets aside by default mostly stays unclaimed, so it is ours to use.
+    """
+    if not re.search(r"(?<!\S)(cma|mmz\w*)=", read_text(root / "proc/cmdline")):
+        return 0
+    return read_counters(root / "proc/meminfo", "CmaFree").get("CmaFree", 0)
 
 
 def default_budget(root: Path = ROOT) -> int:
@@ -57,7 +68,7 @@ def default_budget(root: Path = ROOT) -> int:
     status = read_counters(root / "proc/self/status", "VmRSS", "RssAnon")
     # MemAvailable already counts our mapped files as reclaimable. RssAnon needs Linux 4.5.
     held = status.get("RssAnon", status["VmRSS"])
-    reachable = machine_memory(root)[1] + held
+    reachable = machine_memory(root)[1] - _spoken_for_bytes(root) + held
     budgets = [reachable - max(_LEAST_HEADROOM, int(reachable * _HEADROOM_SHARE))]
     for cgroup in cgroup_limits(root):
         budgets.append(min(cgroup.limit_bytes, cgroup.available_bytes() + held) - _CGROUP_HEADROOM)

@@ -1,4 +1,4 @@
-"""What systemd expects of a service: sd_notify(3), sd_listen_fds(3) and the journal. Inert without systemd."""
+"""What systemd expects of a service: sd_notify(3), sd_listen_fds(3) and the journal's prefixes."""
 
 import contextlib
 import os
