@@ -1,0 +1,53 @@
+"""The models that can be pulled by name."""
+
+from dataclasses import dataclass
+
+from llmuxd.protocol.limits import MIB
+
+
+class PullError(Exception):
+    """A failure that the user can act on."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a GGUF file from its publisher's weights."""
+
+    name: str
+    repository: str
+    revision: str
+    pre_tokenizer: str  # the engine's name for the tokenizer's splitting rules
+    quantisation: str
+    least_memory_bytes: int  # the smallest --memory at which it leaves a useful KV pool
+
+    @property
+    def title(self) -> str:
+        return self.repository.rpartition("/")[2]
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.title}-{self.quantisation}.gguf"
+
+
+_GRANITE = ("ibm-granite/granite-4.0-350m", "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2", "dbrx")
+_SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "smollm")
+
+# Best first.
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("granite", *_GRANITE, "Q5_K_M", 384 * MIB),
+        Recipe("smollm2", *_SMOLLM2, "Q8_0", 240 * MIB),
+        Recipe("smollm2-q4", *_SMOLLM2, "Q4_0", 180 * MIB),
+    )
+}
+
+
+def best_fitting(budget_bytes: int) -> Recipe:
+    for recipe in RECIPES.values():
+        if recipe.least_memory_bytes <= budget_bytes:
+            return recipe
+    raise PullError(
+        f"no model fits in {budget_bytes // MIB} MiB: the smallest, {recipe.name}, "
+        f"needs {recipe.least_memory_bytes // MIB} MiB"
+    )

@@ -1,0 +1,55 @@
+"""Puts a model in the store, whole or not at all."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from llmuxd.daemon.model_store import models_directory
+from llmuxd.tools.pull.catalog import PullError, Recipe
+
+_NAME = r"\w[\w.+-]*"
+
+
+def pull_recipe(recipe: Recipe) -> Path:
+    def make(work: Path) -> Path:
+        from llmuxd.tools.pull.build import build_model
+
+        return build_model(recipe, work)
+
+    return _install(models_directory() / recipe.file_name, make)
+
+
+def pull_gguf(repository: str, file: str) -> Path:
+    def make(work: Path) -> Path:
+        from llmuxd.tools.pull.build import download_gguf
+
+        return download_gguf(repository, file, work)
+
+    # Both become part of a path, which must stay inside the store.
+    if not re.fullmatch(f"{_NAME}/{_NAME}", repository):
+        raise PullError(f"{repository!r} is not a Hugging Face repository, which is written OWNER/NAME")
+    if not re.fullmatch(rf"({_NAME}/)*{_NAME}\.gguf", file, re.IGNORECASE):
+        raise PullError(f"{file!r} is not the name of a .gguf file in a repository")
+    return _install(models_directory() / repository / file, make)
+
+
+def _install(target: Path, make: Callable[[Path], Path]) -> Path:
+    """`make` builds the file in a directory that outlives an interruption, so that finished downloads are reused."""
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with (models_directory() / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if target.exists():  # another pull made it while this one waited
+            return target
+        work = target.with_name(f".{target.name}.partial")
+        work.mkdir(exist_ok=True)
+        made = make(work)
+        with made.open("rb") as file:
+            os.fsync(file.fileno())
+        made.replace(target)
+        shutil.rmtree(work)
+    return target

@@ -1,0 +1,36 @@
+"""Quantises a GGUF file with the engine."""
+
+import ctypes
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import llama_cpp
+
+from llmuxd.tools.pull.catalog import PullError
+
+_TENSOR_LINE = re.compile(rb"\[\s*(\d+)/\s*(\d+)\]")
+
+
+def quantise(source: Path, target: Path, quantisation: str, progress: Callable[[int, int], None]) -> None:
+    last_line = b""
+
+    def on_log(level: int, line: bytes, user_data: object) -> None:
+        nonlocal last_line
+        last_line = line
+        if counts := _TENSOR_LINE.match(line):
+            progress(int(counts[1]), int(counts[2]))
+
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quantisation}")
+    callback = llama_cpp.llama_log_callback(on_log)
+    llama_cpp.llama_log_set(callback, ctypes.c_void_p())
+    try:
+        failed = llama_cpp.llama_model_quantize(
+            os.fsencode(source), os.fsencode(target), ctypes.byref(parameters)
+        )
+    finally:
+        llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), ctypes.c_void_p())
+    if failed:
+        raise PullError(last_line.decode(errors="replace").strip())
