@@ -1,0 +1,35 @@
+"""The source of the pinned engine, for builds other than the installed one."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmuxd"
+
+
+def engine_source() -> Path:
+    """The unpacked llama-cpp-python sdist of the installed version. llama.cpp is its vendor/llama.cpp."""
+    version = importlib.metadata.version("llama-cpp-python")
+    source = cache_directory() / "src" / f"llama_cpp_python-{version}"
+    if source.is_dir():
+        return source
+    source.parent.mkdir(parents=True, exist_ok=True)
+    archive = source.with_name(f"{source.name}.tar.gz")
+    # Staged, so that an interruption leaves nothing that looks complete.
+    with tempfile.TemporaryDirectory(dir=source.parent) as staging:
+        if not archive.exists():
+            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
+            subprocess.run(
+                [*pip, "-d", staging, f"llama-cpp-python=={version}"], check=True, stdout=sys.stderr
+            )
+            Path(staging, archive.name).replace(archive)
+        with tarfile.open(archive) as sdist:
+            sdist.extractall(staging)
+        Path(staging, source.name).replace(source)
+    return source
