@@ -1,0 +1,78 @@
+"""What one run of a compiler shares: a bound on its work, and the pieces it has already built."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar, cast
+
+from llmuxd.protocol.errors import Code, LlmuxdError
+
+# A unit is about a microsecond and some tens of bytes, until the compilation ends.
+MAX_WORK = 100_000
+# Parsers recurse once for each bracket, so no setting may take them near the interpreter's limit.
+MAX_NESTING = 64
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Compilation:
+    max_depth: int
+    work: int = 0
+    built: dict[Hashable, Any] = field(default_factory=dict)
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+_current: ContextVar[Compilation] = ContextVar("compilation")
+current = _current.get
+
+
+@contextlib.contextmanager
+def compiling(max_depth: int) -> Iterator[None]:
+    token = _current.set(Compilation(min(max_depth, MAX_NESTING)))
+    try:
+        with current().cleanup:
+            yield
+    finally:
+        _current.reset(token)
+
+
+def spend(work: int) -> None:
+    compilation = current()
+    compilation.work += work
+    if compilation.work > MAX_WORK:
+        raise too_large("the schema or grammar is too complex to compile", MAX_WORK)
+
+
+def shared(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Like functools.cache, but it forgets when the compilation ends."""
+
+    @functools.wraps(build)
+    def lookup(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        built, key = current().built, (build, args, *kwargs.items())
+        if key not in built:
+            built[key] = build(*args, **kwargs)
+        return cast(_Result, built[key])
+
+    return lookup
+
+
+def invalid(message: str, **details: Any) -> LlmuxdError:
+    return LlmuxdError(Code.INVALID_REQUEST, message, **details)
+
+
+def too_large(message: str, limit: int) -> LlmuxdError:
+    return LlmuxdError(Code.TOO_LARGE, message, limit=limit)
+
+
+def unenforceable(keyword: str, reason: str = "") -> LlmuxdError:
+    message = f"the schema keyword {quoted(keyword)} cannot be enforced {reason}"
+    return invalid(message.rstrip(), keyword=keyword[:40])
+
+
+def quoted(name: str) -> str:
+    """A client's word, short and printable enough for an error message."""
+    return repr(name if len(name) <= 40 else name[:40] + "...")

@@ -1,0 +1,180 @@
+"""Matches bytes against a program, with an automaton that is built as it is walked.
+
+A stack holds return addresses and loop counters, and on top the address of the next instruction. A state is
+every stack that the text so far can have led to, each waiting for a byte.
+"""
+
+import codecs
+from typing import Any
+
+from llmuxd.daemon.structured.compilation import too_large
+from llmuxd.daemon.structured.memo import Memo
+from llmuxd.daemon.structured.program import CALL, ENTER, LOOP, RETURN, SET, UNBOUNDED, Program
+from llmuxd.protocol.errors import LlmuxdError
+
+MAX_FORCED_BYTES = 256
+MAX_STACK_DEPTH = 400
+MAX_STATE_BYTES = 32 * 1024
+# Work is counted in stacks handled, each under a microsecond.
+_MAX_STATE_WORK = 4000
+_MAX_CALL_WORK = 20_000
+_WORK_PER_BYTE = 100
+
+_GRAMMAR_BYTES = 600
+_STATE_BYTES = 360
+
+_Stack = tuple[int, ...]
+
+
+def too_ambiguous() -> LlmuxdError:
+    message = "the schema or grammar is too ambiguous: too many alternatives are open at once"
+    return too_large(message, MAX_STATE_BYTES)
+
+
+def _size_of(stacks: tuple[_Stack, ...]) -> int:
+    return 88 * len(stacks) + 8 * sum(map(len, stacks))
+
+
+class Grammar:
+    def __init__(self, program: Program, memo: Memo) -> None:
+        self.program = program
+        self.memo = memo
+        self.weight = _GRAMMAR_BYTES + program.num_bytes
+        # Only ever rises. Callers bound their own work by how far it has moved.
+        self.work = 0
+        self._states: dict[tuple[_Stack, ...], State] = {}
+
+    @property
+    def start(self) -> "State":
+        return self.state_from(((0,),))
+
+    def state_from(self, stacks: tuple[_Stack, ...]) -> "State":
+        state = self._states.get(stacks)
+        if state is None:
+            waiting, can_end = self._run_to_bytes(stacks)
+            num_bytes = _size_of(waiting)
+            if num_bytes > MAX_STATE_BYTES:
+                raise too_ambiguous()
+            state = State(self, waiting, can_end)
+            self.memo.store(self._states, stacks, state, _STATE_BYTES + num_bytes + _size_of(stacks))
+        return state
+
+    def _run_to_bytes(self, stacks: tuple[_Stack, ...]) -> tuple[tuple[_Stack, ...], bool]:
+        """Runs each stack until it needs a byte. Also says whether one of them ran to the end."""
+        code, counts = self.program.code, self.program.counts
+        pending, seen, waiting = list(stacks), set(), []
+        work = 0
+        while pending:
+            stack = pending.pop()
+            work += 1 + len(stack) // 16
+            if work > _MAX_STATE_WORK:
+                raise too_ambiguous()
+            if stack in seen:
+                continue
+            seen.add(stack)
+            if not stack:
+                continue
+            if len(stack) > MAX_STACK_DEPTH:
+                raise too_large("the reply nests too deeply in its schema or grammar", MAX_STACK_DEPTH)
+            address = stack[-1]
+            operation = code[address]
+            if operation <= SET:
+                waiting.append(stack)
+            elif operation == RETURN:
+                pending.append(stack[:-1])
+            elif operation == ENTER:
+                pending.append((*stack[:-1], 0, address + 1))
+            elif operation == LOOP:
+                below, count, index = stack[:-2], stack[-2], code[address + 1]
+                least, most = counts[index], counts[index + 1]
+                if count >= least:
+                    pending.append((*below, address + 3))
+                if count < most:
+                    # Past the minimum of an open loop all counts are alike, so the same state comes round.
+                    count = min(count + 1, least) if most == UNBOUNDED else count + 1
+                    pending.append((*below, count, address, code[address + 2]))
+            else:
+                after = address + 1 + operation - CALL
+                if after - address > _MAX_STATE_WORK:
+                    raise too_ambiguous()
+                # A call in last place needs no return address, so right recursion does not deepen the stack.
+                below = stack[:-1] if code[after] == RETURN else (*stack[:-1], after)
+                pending.extend([(*below, target) for target in code[address + 1 : after]])
+        self.work += work
+        return tuple(sorted(waiting)), () in seen
+
+
+class State:
+    """A position in a grammar. It never changes, and some text always leads from it to an end."""
+
+    __slots__ = ("_stacks", "_successors", "can_end", "grammar", "must_end", "next_bytes", "notes")
+
+    def __init__(self, grammar: Grammar, stacks: tuple[_Stack, ...], can_end: bool) -> None:
+        self.grammar = grammar
+        self.can_end = can_end
+        self.must_end = not stacks
+        self._stacks = stacks
+        self._successors: dict[int, State] = {}
+        # Results worked out for this state, stored through the grammar's memo.
+        self.notes: dict[object, Any] = {}
+        # A mask of the bytes that may follow.
+        self.next_bytes = 0
+        code, masks = grammar.program.code, grammar.program.masks
+        for stack in stacks:
+            operation = code[stack[-1]]
+            self.next_bytes |= masks[code[stack[-1] + 1]] if operation == SET else 1 << operation
+
+    def advance(self, data: bytes) -> "State | None":
+        """The state after `data`, or None if the grammar does not allow it."""
+        state, num_matched = self.walk(data)
+        return state if num_matched == len(data) else None
+
+    def walk(self, data: bytes) -> "tuple[State, int]":
+        """Follows `data` as far as it is allowed: the state reached, and after how many bytes."""
+        state, work_before = self, self.grammar.work
+        for position, byte in enumerate(data):
+            successor = state._successors.get(byte)
+            if successor is None:
+                if not state.next_bytes >> byte & 1:
+                    return state, position
+                if self.grammar.work - work_before > _MAX_CALL_WORK + _WORK_PER_BYTE * position:
+                    raise too_ambiguous()
+                successor = state._build_successor(byte)
+            state = successor
+        return state, len(data)
+
+    def forced(self) -> bytes:
+        """The text that every continuation begins with, in whole characters."""
+        if self.can_end or self.next_bytes.bit_count() != 1:
+            return b""
+        text: bytes | None = self.notes.get("forced")
+        if text is None:
+            text = self._find_forced()
+            self.grammar.memo.store(self.notes, "forced", text, 40 + len(text))
+        return text
+
+    def _find_forced(self) -> bytes:
+        text, state = bytearray(), self
+        work_limit = self.grammar.work + _MAX_CALL_WORK + _WORK_PER_BYTE * MAX_FORCED_BYTES
+        while not state.can_end and state.next_bytes.bit_count() == 1 and len(text) < MAX_FORCED_BYTES:
+            if self.grammar.work > work_limit:
+                raise too_ambiguous()
+            text.append(state.next_bytes.bit_length() - 1)
+            state, _ = state.walk(bytes(text[-1:]))
+        _, num_whole = codecs.utf_8_decode(text, "ignore", False)
+        return bytes(text[:num_whole])
+
+    def _build_successor(self, byte: int) -> "State":
+        grammar = self.grammar
+        code, masks = grammar.program.code, grammar.program.masks
+        moved = []
+        for stack in self._stacks:
+            address = stack[-1]
+            if code[address] == byte:
+                moved.append((*stack[:-1], address + 1))
+            elif code[address] == SET and masks[code[address + 1]] >> byte & 1:
+                moved.append((*stack[:-1], address + 2))
+        grammar.work += 4 + len(moved) + len(self._stacks) // 4
+        successor = grammar.state_from(tuple(moved))
+        grammar.memo.store(self._successors, byte, successor)
+        return successor
