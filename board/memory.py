@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmuxd.board.cgroups import cgroup_directories
-from llmuxd.board.kernel_files import ROOT, read_counters, read_number
+from llmuxd.board.kernel_files import ROOT, read_counters, read_number, read_text
 
 _MIB = 1024 * 1024
 # Left to other programs and the page cache: a share of what is available, and no less than this.

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+
+from llmuxd.board.cpu import cpu_features, parse_cpu_list, usable_cores
+from support.kernel_tree import write_tree
+
+V2 = {"proc/self/cgroup": "0::/app"}
+V1 = {"proc/self/cgroup": "3:cpu,cpuacct:/app", "sys/fs/cgroup/cpu/app/cpu.cfs_period_us": 100000}
+HYPERTHREADS = {
+    f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": siblings
+    for cpu, siblings in enumerate(["0,2", "1,3", "0,2", "1,3"])
+}
+
+
+@pytest.mark.parametrize(
+    ("mask", "files", "expected"),
+    [
+        ({0, 1, 2, 3}, {}, 4),
+        ({1}, {}, 1),
+        ({0, 1, 2, 3}, HYPERTHREADS, 2),
+        ({0, 2}, HYPERTHREADS, 1),
+        ({0, 1, 2, 3}, V2 | {"sys/fs/cgroup/app/cpu.max": "max 100000"}, 4),
+        ({0, 1, 2, 3}, V2 | {"sys/fs/cgroup/app/cpu.max": "250000 100000"}, 2),
+        ({0, 1, 2, 3}, V2 | {"sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        ({0, 1, 2, 3}, V1 | {"sys/fs/cgroup/cpu/app/cpu.cfs_quota_us": -1}, 4),
+        ({0, 1, 2, 3}, V1 | {"sys/fs/cgroup/cpu/app/cpu.cfs_quota_us": 300000}, 3),
+    ],
+)
+def test_usable_cores(tmp_path, monkeypatch, mask, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: mask)
+    assert usable_cores(write_tree(tmp_path, files)) == expected
+
+
+def test_features_are_those_that_every_core_has(tmp_path):
+    cpuinfo = "processor\t: 0\nFeatures\t: fp asimd asimddp\n\nprocessor\t: 1\nFeatures\t: fp asimd"
+    assert cpu_features(write_tree(tmp_path, {"proc/cpuinfo": cpuinfo})) == {"fp", "asimd"}
+
+
+def test_x86_features_leave_out_the_vmx_flags(tmp_path):
+    cpuinfo = "flags\t\t: sse2 avx2\nvmx flags\t: ept"
+    assert cpu_features(write_tree(tmp_path, {"proc/cpuinfo": cpuinfo})) == {"sse2", "avx2"}
+
+
+@pytest.mark.parametrize(("text", "cpus"), [("0,2-3", {0, 2, 3}), (" 1 , 0 - 1 ", {0, 1}), ("7", {7})])
+def test_cpu_lists(text, cpus):
+    assert parse_cpu_list(text) == cpus
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "'' is not a CPU number"),
+        ("0,,1", "'' is not a CPU number"),
+        ("-1", "'-1' is not a CPU number"),
+        ("0,two", "'two' is not a CPU number"),
+        ("٣", "is not a CPU number"),
+        ("3-1", "3-1 runs backwards"),
+        ("0-999999999", "no CPU 999999999"),
+    ],
+)
+def test_a_bad_cpu_list_names_the_cause(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_cpu_list(text)
