@@ -1,0 +1,123 @@
+/* The C client for llmuxd. C99, on msgpack-c. docs/clients.md has the manual.
+ *
+ * Threads: one thread at a time uses a connection, except that llmuxd_abort and llmuxd_abort_keeping may be
+ * called from any thread (not from a signal handler) until llmuxd_disconnect.
+ * Errors: a function that returns int gives 0, or -1 after filling `error`, which may be NULL.
+ * Text is UTF-8. The library starts no thread and raises no SIGPIPE.
+ */
+#ifndef LLMUXD_H
+#define LLMUXD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LLMUXD_MAX_OPTIONS 64
+#define LLMUXD_DEFAULT_TEMPERATURE (-1.0)
+
+typedef struct llmuxd llmuxd;
+
+typedef struct {
+    char code[32]; /* a protocol error code, or "disconnected" */
+    char message[512];
+    /* From the error's details; 0 where it has none. */
+    uint64_t retry_after_ms, asked, free, limit, session;
+} llmuxd_error;
+
+/* In both kinds of options, 0 and NULL leave a field to the daemon, and so does a NULL struct. */
+typedef struct {
+    const char *system;
+    const char *name;        /* a named session outlives its connection */
+    const char *tools;       /* JSON text */
+    const char *json_schema; /* JSON text */
+    const char *priority;    /* "interactive", "normal" or "background" */
+    const char *on_overflow;
+    const char *on_mismatch;
+    uint32_t window;
+    uint32_t idle_timeout_ms;
+} llmuxd_session_options;
+
+typedef struct {
+    /* Gets each piece of the reply: whole characters, NUL-terminated, valid during the call. */
+    void (*on_token)(const char *text, size_t size, void *user);
+    void *user;
+    double temperature; /* the exception: 0 is greedy, and LLMUXD_DEFAULT_TEMPERATURE leaves it */
+    double top_p, min_p, repeat_penalty;
+    uint32_t max_tokens, top_k, seed, timeout_ms;
+    const char *const *stop; /* ends with NULL */
+    const char *priority;
+    const char *json_schema; /* JSON text */
+    const char *grammar;     /* GBNF */
+    const char *tool_choice;
+    const char *turn_id;
+} llmuxd_turn_options;
+
+typedef struct {
+    char *name;
+    char *arguments; /* JSON text */
+} llmuxd_tool_call;
+
+typedef struct {
+    char *text; /* NUL-terminated */
+    size_t size;
+    char finish[16]; /* "stop", "length", "aborted" or "tool_calls" */
+    llmuxd_tool_call *tool_calls;
+    size_t num_tool_calls;
+    uint32_t dropped_turns, prompt_tokens, cached_tokens, completion_tokens;
+    double queue_ms, restore_ms, prefill_ms, first_token_ms, total_ms;
+} llmuxd_reply;
+
+typedef struct {
+    int index; /* -1 if it was aborted */
+    double probabilities[LLMUXD_MAX_OPTIONS];
+} llmuxd_choice;
+
+/* A NULL path means LLMUXD_SOCKET, else the user's own daemon, else the system's.
+ * Waits up to timeout_ms for a daemon that is starting. Gives NULL on failure. */
+llmuxd *llmuxd_connect(const char *path, int timeout_ms, llmuxd_error *error);
+/* Aborts the connection's turns, ends its unnamed sessions and frees it. Not from a callback. */
+void llmuxd_disconnect(llmuxd *client);
+
+/* These wait for their answer, so a callback may not call them. `resumed` may be NULL. */
+int llmuxd_open(llmuxd *client, const llmuxd_session_options *options, uint64_t *session, bool *resumed,
+                llmuxd_error *error);
+/* A NULL text lets the model answer what was appended. `reply` may be freed whatever the outcome. */
+int llmuxd_chat(llmuxd *client, uint64_t session, const char *text, const llmuxd_turn_options *options,
+                llmuxd_reply *reply, llmuxd_error *error);
+/* `choices` ends with NULL. Of `options`, only priority and timeout_ms apply. */
+int llmuxd_choose(llmuxd *client, uint64_t session, const char *text, const char *const *choices,
+                  const llmuxd_turn_options *options, llmuxd_choice *choice, llmuxd_error *error);
+int llmuxd_append(llmuxd *client, uint64_t session, const char *role, const char *text, llmuxd_error *error);
+int llmuxd_reset(llmuxd *client, uint64_t session, llmuxd_error *error);
+/* Erases the session, even a named one. */
+int llmuxd_close(llmuxd *client, uint64_t session, llmuxd_error *error);
+void llmuxd_reply_free(llmuxd_reply *reply);
+
+/* These only send. The session's running and waiting turns then finish as "aborted". */
+int llmuxd_abort(llmuxd *client, uint64_t session, llmuxd_error *error);
+/* The history keeps the latest turn's text and the first keep_bytes of its reply, even if it has finished. */
+int llmuxd_abort_keeping(llmuxd *client, uint64_t session, size_t keep_bytes, llmuxd_error *error);
+
+/* For an app's own event loop: start turns, and call llmuxd_dispatch whenever llmuxd_fd is readable.
+ * After a start that gave 0, on_done is called exactly once, with options->user and either a result or an
+ * error. Both are valid only during the call. */
+typedef void (*llmuxd_on_reply)(const llmuxd_reply *reply, const llmuxd_error *error, void *user);
+typedef void (*llmuxd_on_choice)(const llmuxd_choice *choice, const llmuxd_error *error, void *user);
+
+int llmuxd_chat_start(llmuxd *client, uint64_t session, const char *text, const llmuxd_turn_options *options,
+                      llmuxd_on_reply on_done, llmuxd_error *error);
+int llmuxd_choose_start(llmuxd *client, uint64_t session, const char *text, const char *const *choices,
+                        const llmuxd_turn_options *options, llmuxd_on_choice on_done, llmuxd_error *error);
+int llmuxd_fd(const llmuxd *client);
+/* Runs the callbacks for what has arrived, without waiting. Fails once the connection is lost. */
+int llmuxd_dispatch(llmuxd *client, llmuxd_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,218 @@
+/* The daemon's methods: their parameters and their results. */
+#include "internal.h"
+
+static const llmuxd_turn_options default_turn = {.temperature = LLMUXD_DEFAULT_TEMPERATURE};
+
+typedef struct {
+    uint64_t *session;
+    bool *resumed;
+} opened;
+
+static lx_call begin(llmuxd *client, lx_params *params, uint64_t session) {
+    lx_call call = {.id = lx_next_id(client)};
+    lx_params_init(params);
+    lx_put_integer(params, "session", session);
+    return call;
+}
+
+static int read_opened(msgpack_object result, void *target, llmuxd_error *error) {
+    opened *out = target;
+    msgpack_object resumed = lx_field(result, "resumed");
+    (void)error;
+    *out->session = lx_integer(lx_field(result, "session"));
+    if (out->resumed) *out->resumed = resumed.type == MSGPACK_OBJECT_BOOLEAN && resumed.via.boolean;
+    return 0;
+}
+
+int llmuxd_open(llmuxd *client, const llmuxd_session_options *options, uint64_t *session, bool *resumed,
+                llmuxd_error *error) {
+    lx_params params;
+    opened out = {session, resumed};
+    lx_call call = begin(client, &params, 0);
+    if (options) {
+        lx_put_text(&params, "system", options->system);
+        lx_put_text(&params, "name", options->name);
+        lx_put_json(&params, "tools", options->tools);
+        lx_put_json(&params, "json_schema", options->json_schema);
+        lx_put_text(&params, "priority", options->priority);
+        lx_put_text(&params, "on_overflow", options->on_overflow);
+        lx_put_text(&params, "on_mismatch", options->on_mismatch);
+        lx_put_integer(&params, "window", options->window);
+        lx_put_integer(&params, "idle_timeout_ms", options->idle_timeout_ms);
+    }
+    return lx_run(client, call, "session.open", &params, read_opened, &out, error);
+}
+
+static lx_call begin_turn(llmuxd *client, lx_params *params, uint64_t session, const char *text,
+                          const llmuxd_turn_options *options) {
+    lx_call call = begin(client, params, session);
+    call.user = options->user;
+    lx_put_text(params, "text", text);
+    lx_put_text(params, "priority", options->priority);
+    lx_put_integer(params, "timeout_ms", options->timeout_ms);
+    return call;
+}
+
+static lx_call begin_chat(llmuxd *client, lx_params *params, uint64_t session, const char *text,
+                          const llmuxd_turn_options *options) {
+    if (!options) options = &default_turn;
+    lx_call call = begin_turn(client, params, session, text, options);
+    call.on_token = options->on_token;
+    lx_put_integer(params, "stream", call.id);
+    lx_remember_turn(client, session, call.id);
+    if (options->temperature != LLMUXD_DEFAULT_TEMPERATURE)
+        msgpack_pack_double(lx_key(params, "temperature"), options->temperature);
+    lx_put_real(params, "top_p", options->top_p);
+    lx_put_real(params, "min_p", options->min_p);
+    lx_put_real(params, "repeat_penalty", options->repeat_penalty);
+    lx_put_integer(params, "max_tokens", options->max_tokens);
+    lx_put_integer(params, "top_k", options->top_k);
+    lx_put_integer(params, "seed", options->seed);
+    lx_put_texts(params, "stop", options->stop);
+    lx_put_json(params, "json_schema", options->json_schema);
+    lx_put_text(params, "grammar", options->grammar);
+    lx_put_text(params, "tool_choice", options->tool_choice);
+    lx_put_text(params, "turn_id", options->turn_id);
+    return call;
+}
+
+void llmuxd_reply_free(llmuxd_reply *reply) {
+    for (size_t i = 0; i < reply->num_tool_calls; i++) {
+        free(reply->tool_calls[i].name);
+        free(reply->tool_calls[i].arguments);
+    }
+    free(reply->tool_calls);
+    free(reply->text);
+    memset(reply, 0, sizeof *reply);
+}
+
+static bool read_tool_calls(msgpack_object calls, llmuxd_reply *reply) {
+    if (lx_length(calls) && !(reply->tool_calls = calloc(lx_length(calls), sizeof *reply->tool_calls))) return false;
+    reply->num_tool_calls = lx_length(calls);
+    for (size_t i = 0; i < reply->num_tool_calls; i++) {
+        llmuxd_tool_call *call = &reply->tool_calls[i];
+        call->name = lx_duplicate(lx_field(lx_item(calls, i), "name"));
+        call->arguments = lx_to_json(lx_field(lx_item(calls, i), "arguments"));
+        if (!call->name || !call->arguments) return false;
+    }
+    return true;
+}
+
+static int read_reply(msgpack_object result, void *target, llmuxd_error *error) {
+    llmuxd_reply *reply = target;
+    msgpack_object usage = lx_field(result, "usage"), timing = lx_field(result, "timing");
+    reply->text = lx_duplicate(lx_field(result, "text"));
+    reply->size = lx_text(lx_field(result, "text")).size;
+    lx_copy(reply->finish, sizeof reply->finish, lx_field(result, "finish"));
+    reply->dropped_turns = (uint32_t)lx_integer(lx_field(result, "dropped_turns"));
+    reply->prompt_tokens = (uint32_t)lx_integer(lx_field(usage, "prompt_tokens"));
+    reply->cached_tokens = (uint32_t)lx_integer(lx_field(usage, "cached_tokens"));
+    reply->completion_tokens = (uint32_t)lx_integer(lx_field(usage, "completion_tokens"));
+    reply->queue_ms = lx_real(lx_field(timing, "queue_ms"));
+    reply->restore_ms = lx_real(lx_field(timing, "restore_ms"));
+    reply->prefill_ms = lx_real(lx_field(timing, "prefill_ms"));
+    reply->first_token_ms = lx_real(lx_field(timing, "first_token_ms"));
+    reply->total_ms = lx_real(lx_field(timing, "total_ms"));
+    if (reply->text && read_tool_calls(lx_field(result, "tool_calls"), reply)) return 0;
+    llmuxd_reply_free(reply);
+    return lx_fail(error, "out_of_memory", "no memory for the reply");
+}
+
+int llmuxd_chat(llmuxd *client, uint64_t session, const char *text, const llmuxd_turn_options *options,
+                llmuxd_reply *reply, llmuxd_error *error) {
+    lx_params params;
+    lx_call call = begin_chat(client, &params, session, text, options);
+    memset(reply, 0, sizeof *reply);
+    return lx_run(client, call, "session.chat", &params, read_reply, reply, error);
+}
+
+static void finish_chat(const lx_call *call, msgpack_object result, const llmuxd_error *error) {
+    llmuxd_reply reply = {0};
+    llmuxd_error unreadable;
+    if (!error && read_reply(result, &reply, &unreadable)) error = &unreadable;
+    if (call->on_reply) call->on_reply(error ? NULL : &reply, error, call->user);
+    llmuxd_reply_free(&reply);
+}
+
+int llmuxd_chat_start(llmuxd *client, uint64_t session, const char *text, const llmuxd_turn_options *options,
+                      llmuxd_on_reply on_done, llmuxd_error *error) {
+    lx_params params;
+    lx_call call = begin_chat(client, &params, session, text, options);
+    call.finish = finish_chat;
+    call.on_reply = on_done;
+    return lx_start(client, call, "session.chat", &params, error);
+}
+
+static lx_call begin_choose(llmuxd *client, lx_params *params, uint64_t session, const char *text,
+                            const char *const *choices, const llmuxd_turn_options *options) {
+    lx_call call = begin_turn(client, params, session, text, options ? options : &default_turn);
+    lx_put_texts(params, "options", choices);
+    return call;
+}
+
+static int read_choice(msgpack_object result, void *target, llmuxd_error *error) {
+    llmuxd_choice *choice = target;
+    msgpack_object index = lx_field(result, "index"), probabilities = lx_field(result, "probabilities");
+    (void)error;
+    choice->index = index.type == MSGPACK_OBJECT_NIL ? -1 : (int)lx_integer(index);
+    for (size_t i = 0; i < LLMUXD_MAX_OPTIONS; i++) choice->probabilities[i] = lx_real(lx_item(probabilities, i));
+    return 0;
+}
+
+int llmuxd_choose(llmuxd *client, uint64_t session, const char *text, const char *const *choices,
+                  const llmuxd_turn_options *options, llmuxd_choice *choice, llmuxd_error *error) {
+    lx_params params;
+    lx_call call = begin_choose(client, &params, session, text, choices, options);
+    return lx_run(client, call, "session.choose", &params, read_choice, choice, error);
+}
+
+static void finish_choose(const lx_call *call, msgpack_object result, const llmuxd_error *error) {
+    llmuxd_choice choice;
+    read_choice(result, &choice, NULL);
+    if (call->on_choice) call->on_choice(error ? NULL : &choice, error, call->user);
+}
+
+int llmuxd_choose_start(llmuxd *client, uint64_t session, const char *text, const char *const *choices,
+                        const llmuxd_turn_options *options, llmuxd_on_choice on_done, llmuxd_error *error) {
+    lx_params params;
+    lx_call call = begin_choose(client, &params, session, text, choices, options);
+    call.finish = finish_choose;
+    call.on_choice = on_done;
+    return lx_start(client, call, "session.choose", &params, error);
+}
+
+int llmuxd_append(llmuxd *client, uint64_t session, const char *role, const char *text, llmuxd_error *error) {
+    lx_params params;
+    lx_call call = begin(client, &params, session);
+    lx_put_text(&params, "role", role);
+    lx_put_text(&params, "text", text);
+    return lx_run(client, call, "session.append", &params, NULL, NULL, error);
+}
+
+static int run_on_session(llmuxd *client, const char *method, uint64_t session, llmuxd_error *error) {
+    lx_params params;
+    return lx_run(client, begin(client, &params, session), method, &params, NULL, NULL, error);
+}
+
+int llmuxd_reset(llmuxd *client, uint64_t session, llmuxd_error *error) {
+    return run_on_session(client, "session.reset", session, error);
+}
+
+int llmuxd_close(llmuxd *client, uint64_t session, llmuxd_error *error) {
+    return run_on_session(client, "session.close", session, error);
+}
+
+int llmuxd_abort(llmuxd *client, uint64_t session, llmuxd_error *error) {
+    lx_params params;
+    return lx_send(client, begin(client, &params, session).id, "session.abort", &params, error);
+}
+
+int llmuxd_abort_keeping(llmuxd *client, uint64_t session, size_t keep_bytes, llmuxd_error *error) {
+    lx_params params;
+    uint32_t tag = lx_latest_turn(client, session);
+    if (!tag) return llmuxd_abort(client, session, error);
+    lx_call call = begin(client, &params, session);
+    lx_put_integer(&params, "stream", tag);
+    msgpack_pack_uint64(lx_key(&params, "keep_bytes"), keep_bytes);
+    return lx_send(client, call.id, "session.abort", &params, error);
+}

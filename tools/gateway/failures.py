@@ -1,0 +1,50 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from llmuxd.protocol.errors import Code, LlmuxdError
+
+_STATUS_BY_CODE: dict[str, int] = {
+    Code.INVALID_REQUEST: 400,
+    Code.CONTEXT_OVERFLOW: 400,
+    Code.TOO_LARGE: 413,
+    Code.BUSY: 429,
+    Code.OUT_OF_MEMORY: 503,
+    Code.SHUTTING_DOWN: 503,
+    Code.DISCONNECTED: 503,
+    Code.TIMEOUT: 504,
+}
+_TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Failure(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_after_ms: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _TYPE_BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+        self.headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+        if retry_after_ms is not None:
+            self.headers["Retry-After"] = str(int(-(-retry_after_ms // 1000)))
+            self.headers["Retry-After-Ms"] = str(retry_after_ms)
+
+
+def invalid(param: str, problem: str) -> Failure:
+    return Failure(400, "invalid_request", f"{param} {problem}", param=param)
+
+
+def from_daemon(error: LlmuxdError) -> Failure:
+    # Frameworks look for this name to know that they should shorten the prompt.
+    code = "context_length_exceeded" if error.code == Code.CONTEXT_OVERFLOW else error.code
+    status = _STATUS_BY_CODE.get(error.code, 500)
+    return Failure(status, code, error.message, retry_after_ms=error.details.get("retry_after_ms"))
