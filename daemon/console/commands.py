@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmuxd.daemon.console import reports
+from llmuxd.protocol.errors import Code, LlmuxdError
 
-MAX_SESSION_ID = 2**53 - 1
+MAX_ID_DIGITS = 16  # ids are below 2**53
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ COMMANDS = {
 
 
 def session_id(word: str) -> int:
-    """Raises ValueError with a message for the operator."""
-    if not (word.isascii() and word.isdigit() and 0 < int(word) <= MAX_SESSION_ID):
-        raise ValueError("a session is given by its id, a number that 'sessions' lists")
+    if not (word.isascii() and word.isdigit() and len(word) <= MAX_ID_DIGITS):
+        raise LlmuxdError(
+            Code.INVALID_REQUEST, "a session is given by its id, a number that 'sessions' lists"
+        )
     return int(word)

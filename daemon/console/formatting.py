@@ -1,5 +1,6 @@
 """Units, tables and harmless text for terminals."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 
@@ -12,7 +13,8 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 def harmless(text: str) -> str:
     """Spells out every character that a terminal would obey. Safe on a stream cut at any point."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    # JSON's spelling, so that a JSON reply stays valid.
+    return _UNSAFE.sub(lambda match: json.dumps(match[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:

@@ -53,8 +53,10 @@ def status_report(status: Status) -> list[str]:
 
 
 def sessions_report(sessions: list[SessionInfo]) -> list[str]:
-    if not sessions:
-        return ["no sessions"]
+    return session_table(sessions) if sessions else ["no sessions"]
+
+
+def session_table(sessions: list[SessionInfo]) -> list[str]:
     # The name comes last, where its length and its alphabet cannot disturb the other columns.
     heading = ("ID", "UID", "PRIORITY", "STATE", "TOKENS", "KV", "IDLE", "NAME")
     rows = [

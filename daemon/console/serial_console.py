@@ -1,7 +1,6 @@
 """A diagnostics prompt on a serial port. It shows figures, never a conversation's text."""
 
 import asyncio
-import contextlib
 import logging
 import textwrap
 from collections.abc import Awaitable, Callable, Iterable
@@ -77,8 +76,7 @@ class SerialConsole:
         finally:
             key.cancel()
             # It must have stopped watching the descriptor before the port can close.
-            with contextlib.suppress(asyncio.CancelledError, OSError):
-                await key
+            await asyncio.wait([key])
 
     async def answer(self, words: list[str]) -> list[str]:
         name, *arguments = words
@@ -93,9 +91,6 @@ class SerialConsole:
             return [f"usage: {_usage(name)}"]
         try:
             params = {"session": session_id(arguments[0])} if command.controls else {}
-        except ValueError as error:
-            return [str(error)]
-        try:
             return command.report(command.select(await self._call(command.method, params)))
         except LlmuxdError as error:
             return [str(error)]

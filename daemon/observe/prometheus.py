@@ -55,7 +55,7 @@ FIELDS = {
     "board": [
         ("temperature_c", "temperature_celsius", "The hottest sensor."),
         ("throttled", "cpu_throttled", "1 while the kernel holds the CPU's frequency down."),
-        ("available_bytes", "board_available_bytes", "Memory left for the board's programs."),
+        ("mem_available_bytes", "board_available_bytes", "Memory left for the board's programs."),
     ],
 }
 

@@ -1,0 +1,147 @@
+"""llmuxctl ask: one turn, made to sit in a pipe."""
+
+import argparse
+import json
+import select
+import sys
+from typing import Any
+
+from llmuxd.protocol.client import Client, Session
+from llmuxd.protocol.errors import Code, LlmuxdError
+from llmuxd.protocol.shapes import Reply
+from llmuxd.tools.ctl.exit_codes import UNFINISHED, Exit
+from llmuxd.tools.ctl.output import note, print_json, print_model_text
+from llmuxd.tools.ctl.turns import SAMPLING_OPTIONS, ReplyPrinter, add_turn_arguments, greet, turn_options
+
+SILENT_INPUT_S = 5.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("question", nargs="*", help="put after standard input, if that is a pipe or a file")
+    add_turn_arguments(parser, priority="normal")
+    shape = parser.add_mutually_exclusive_group()
+    shape.add_argument("--schema", metavar="FILE", help="answer with JSON that fits this JSON Schema")
+    shape.add_argument("--choose", metavar="A,B,C", type=_options, help="answer with one of these")
+
+
+def run(args: argparse.Namespace) -> int:
+    _refuse_conflicts(args)
+    with Client(args.socket) as client:
+        limits = greet(client, args)["limits"]
+        schema = None if args.schema is None else _read_schema(args.schema, limits["message_bytes"])
+        text = _read_text(" ".join(args.question), limits["history_bytes"])
+        # As the session's schema rather than the turn's, so that the model is shown it.
+        with client.open(args.system, name=args.session, json_schema=schema) as session:
+            if args.choose:
+                _choose(session, text, args)
+            elif schema is not None:
+                _answer_in_json(session, text, args)
+            else:
+                _answer(session, text, args)
+    return Exit.OK
+
+
+def _answer(session: Session, text: str, args: argparse.Namespace) -> None:
+    if args.json:
+        reply = session.chat(text, **turn_options(args))
+        print_json(reply._asdict())
+    else:
+        with ReplyPrinter() as printer:
+            stream = printer.start(session, text, args)
+            for piece in stream:
+                printer.print(piece)
+        reply = stream.reply
+    if reply.finish == "aborted":
+        raise _unfinished(reply)
+    if reply.finish == "length" and not args.json:
+        note(f"llmuxctl: {_unfinished(reply).message}")
+
+
+def _answer_in_json(session: Session, text: str, args: argparse.Namespace) -> None:
+    try:
+        reply = session.chat(text, **turn_options(args))
+    except LlmuxdError as error:
+        error.details.pop("text", None)  # a timeout's half-written JSON
+        raise
+    if reply.finish != "stop":
+        raise _unfinished(reply)
+    if args.json:
+        print_json(reply._asdict())
+    else:
+        print_model_text(reply.text + "\n")
+
+
+def _choose(session: Session, text: str, args: argparse.Namespace) -> None:
+    # The daemon scores the options without showing them, and a model that has seen them chooses better.
+    prompt = f"{text}\n\nAnswer with one of: {', '.join(args.choose)}."
+    choice = session.choose(prompt, args.choose, **turn_options(args))
+    if choice.choice is None:
+        raise LlmuxdError(UNFINISHED, "the turn was aborted")
+    if args.json:
+        print_json(choice._asdict())
+    else:
+        print_model_text(choice.choice + "\n")
+
+
+def _unfinished(reply: Reply) -> LlmuxdError:
+    if reply.finish == "aborted":
+        return LlmuxdError(UNFINISHED, "the turn was aborted")
+    count = reply.usage["completion_tokens"]
+    return LlmuxdError(UNFINISHED, f"the reply was cut off after {count} tokens; --max-tokens allows more")
+
+
+def _options(listing: str) -> list[str]:
+    options = [option.strip() for option in listing.split(",")]
+    if len(options) < 2 or not all(options):
+        raise argparse.ArgumentTypeError("give two or more options, none of them empty, as in yes,no")
+    return options
+
+
+def _refuse_conflicts(args: argparse.Namespace) -> None:
+    if args.schema is not None and args.stop:
+        raise _bad_input("--stop could cut the JSON short, so it cannot go with --schema")
+    for name in SAMPLING_OPTIONS if args.choose else ():
+        if getattr(args, name) is not None:
+            raise _bad_input(f"--choose scores its options, so --{name.replace('_', '-')} has no meaning")
+
+
+def _read_schema(path: str, limit: int) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise _too_large(f"the schema {path}", limit)
+        schema = json.loads(content)
+    except OSError as error:
+        raise _bad_input(f"cannot read the schema file {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise _bad_input(f"the schema {path} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise _bad_input(f'the schema {path} must be a JSON object, such as {{"type": "string"}}')
+    return schema
+
+
+def _read_text(question: str, limit: int) -> str:
+    piped = ""
+    if sys.stdin and not (question and sys.stdin.isatty()):
+        if sys.stdin.isatty():
+            note("Type the question, then Ctrl-D.")
+        elif question and not select.select([sys.stdin], [], [], SILENT_INPUT_S)[0]:
+            note("llmuxctl: waiting for standard input; add </dev/null if there is none")
+        # Logs hold stray bytes, and one of them should not cost the answer.
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False) as stdin:
+            piped = stdin.read(limit + 1)
+    if len(piped) > limit:
+        raise _too_large("standard input", limit)
+    text = "\n\n".join(part for part in (piped.rstrip("\n"), question) if part.strip())
+    if not text:
+        raise _bad_input("there is nothing to ask: give a question, or pipe text in")
+    return text
+
+
+def _bad_input(message: str) -> LlmuxdError:
+    return LlmuxdError(Code.INVALID_REQUEST, message)
+
+
+def _too_large(what: str, limit: int) -> LlmuxdError:
+    return LlmuxdError(Code.TOO_LARGE, f"{what} is over the limit of {limit} bytes", limit=limit)

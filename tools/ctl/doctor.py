@@ -1,0 +1,129 @@
+"""llmuxctl doctor: checks the running daemon, or the one that would start, and says how to fix each fault."""
+
+import argparse
+import contextlib
+import os
+import pwd
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from llmuxd.board.cpu import cpu_features
+from llmuxd.daemon.config import load_config
+from llmuxd.daemon.console.formatting import COLUMNS, harmless
+from llmuxd.daemon.console.reports import health_summary
+from llmuxd.daemon.startup_error import StartupError
+from llmuxd.protocol.address import client_socket_path
+from llmuxd.protocol.errors import LlmuxdError
+from llmuxd.protocol.status import Status
+from llmuxd.tools.ctl import engine_checks, system_checks
+from llmuxd.tools.ctl.connection import operator
+from llmuxd.tools.ctl.exit_codes import Exit
+from llmuxd.tools.ctl.finding import Finding
+from llmuxd.tools.ctl.output import DIM, GREEN, RED, YELLOW, paint, print_json
+from llmuxd.tools.ctl.system_checks import Account
+
+SERVICE_CONFIG = Path("/etc/llmuxd.conf")
+SERVICE_USER = "llmuxd"
+STYLES = {"ok": GREEN, "warn": YELLOW, "fail": RED, "skip": DIM}
+MARGIN = " " * 17
+RELIEF = {
+    "heat": "cool the board, or give llmuxd fewer `threads`",
+    "memory": "stop other programs, or give llmuxd less `memory`",
+    "latency": "send less at once, use a smaller model, or raise `first_text_target_ms`",
+}
+RESTART = "restart it (systemctl restart llmuxd) if this lasts, and read its log (journalctl -u llmuxd)"
+
+Checks = Iterator[tuple[str, Finding]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help=f"default: {SERVICE_CONFIG}, if it exists")
+    parser.add_argument("--model", metavar="FILE", help="as for llmuxd")
+    parser.add_argument("--memory", metavar="SIZE", help="as for llmuxd")
+    parser.epilog = "These describe the daemon that would start. A running one is asked for its own settings."
+
+
+def run(args: argparse.Namespace) -> int:
+    findings = {}
+    for name, finding in _checks(args):
+        findings[name] = finding
+        if not args.json:
+            _print(name, finding)
+    healthy = all(finding.result != "fail" for finding in findings.values())
+    if args.json:
+        checks = [{"check": name, **finding._asdict()} for name, finding in findings.items()]
+        print_json({"ok": healthy, "checks": checks})
+    return Exit.OK if healthy else Exit.FAILED
+
+
+def _checks(args: argparse.Namespace) -> Checks:
+    yield "cpu", engine_checks.check_cpu(cpu_features())
+    config_file = args.config or (SERVICE_CONFIG if os.path.exists(SERVICE_CONFIG) else None)
+    given = {"config": config_file, "socket": args.socket, "model": args.model, "memory": args.memory}
+    daemon_arguments = [f"--{name}={value}" for name, value in given.items() if value]
+    try:
+        config = load_config(daemon_arguments)
+    except StartupError as error:
+        config = None
+        yield "config", Finding("fail", str(error), "correct it; llmuxd --help lists the settings")
+    socket = Path(config.socket if config and args.config else args.socket or client_socket_path())
+    yield "socket", system_checks.check_socket(socket)
+    try:
+        with operator(str(socket), connect_s=0) as client:
+            status, setup = client.status(), client.diagnostics()["setup"]
+    except LlmuxdError as error:
+        is_down = error.details.keys() == {"socket"}
+        yield "daemon", _unreachable(error, is_down)
+        # Beside a daemon that we merely cannot talk to, a second copy of the model could exhaust the board.
+        if config and is_down:
+            yield from zip(("memory", "alignment"), engine_checks.try_plan(daemon_arguments), strict=True)
+        if config:
+            yield from _places(config.state_dir, config.serial, _future_account(config_file))
+    else:
+        yield "daemon", _health(status)
+        yield "memory", engine_checks.check_running_memory(status["memory"])
+        yield "alignment", engine_checks.check_alignment(status["kv"]["alignment"])
+        yield from _places(Path(setup["state_dir"]), setup["serial"], Account.of(setup["uid"], setup["pid"]))
+
+
+def _places(state_dir: Path, serial: str | None, account: Account) -> Checks:
+    yield "state", system_checks.check_state_directory(state_dir, account)
+    yield "serial", system_checks.check_serial(serial, account)
+
+
+def _future_account(config_file: str | Path | None) -> Account:
+    if config_file and Path(config_file) == SERVICE_CONFIG:
+        with contextlib.suppress(KeyError):
+            return Account.of(pwd.getpwnam(SERVICE_USER).pw_uid)
+    return Account.of(os.getuid())
+
+
+def _unreachable(error: LlmuxdError, is_down: bool) -> Finding:
+    if is_down:
+        fix = "mend any other failure, then run llmuxd, or: systemctl start llmuxd"
+        return Finding("fail", f"nothing is listening on {error.details['socket']}", fix)
+    return Finding("fail", error.message, "see the socket check" if error.details else RESTART)
+
+
+def _health(status: Status) -> Finding:
+    health = status["health"]
+    detail = f"serving {status['model']}; {health_summary(status)}"
+    if health["state"] == "stalled":
+        return Finding("fail", detail, RESTART)
+    if health["cause"]:
+        return Finding("warn", detail, RELIEF.get(health["cause"]))
+    if (disk := status["kv"]["disk"]) not in ("on", "off"):
+        return Finding(
+            "warn", f"{detail}; KV is not being saved: {disk}", "see `llmuxctl kv` and the state check"
+        )
+    return Finding("ok", detail)
+
+
+def _print(name: str, finding: Finding) -> None:
+    text = finding.detail + (f"\nfix: {finding.fix}" if finding.fix else "")
+    # Paths and commands stay whole, so that they can be copied.
+    wrapper = textwrap.TextWrapper(COLUMNS - len(MARGIN), break_long_words=False, break_on_hyphens=False)
+    lines = [row for line in harmless(text).splitlines() for row in wrapper.wrap(line)]
+    label = f"{paint(f'{finding.result:4}', STYLES[finding.result])}  {name:11}"
+    print(label + f"\n{MARGIN}".join(lines), flush=True)

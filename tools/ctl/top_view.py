@@ -1,0 +1,118 @@
+"""One frame of llmuxctl top, in ASCII so that any serial terminal can show it."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from llmuxd.daemon.console import reports
+from llmuxd.daemon.console.formatting import duration, millis, one_line, size
+from llmuxd.protocol.status import SessionInfo, Status
+from llmuxd.tools.ctl.output import BLUE, BOLD, DIM, GREEN, MAGENTA, RED, REVERSE, YELLOW, paint
+
+# A row of the screen: pieces of text, each with its style.
+Row = list[tuple[str, str]]
+
+MAX_MAP_ROWS = 4
+BAR_WIDTH = 20
+# The busiest first: a cell that stands for several blocks shows the busiest of them.
+BLOCK_STYLES = {"S": f"{MAGENTA};{REVERSE}", "A": f"{GREEN};{REVERSE}", "c": f"{BLUE};{REVERSE}", ".": DIM}
+HEALTH_STYLES = {"ok": GREEN, "degraded": YELLOW}
+RESTING_STATES = ("idle", "completed", "aborted", "error")
+
+
+class Sample(NamedTuple):
+    status: Status
+    sessions: list[SessionInfo]
+    pool_map: str
+
+
+def token_rates(before: Status, now: Status) -> dict[str, float]:
+    """Tokens a second between two samples, by the daemon's own clock."""
+    elapsed_s = max(now["uptime_s"] - before["uptime_s"], 0.001)
+    old, new = before["scheduler"], now["scheduler"]
+    return {
+        "read": (new["prompt_tokens"] - old["prompt_tokens"]) / elapsed_s,
+        "from cache": (new["cached_tokens"] - old["cached_tokens"]) / elapsed_s,
+        "generated": (new["completion_tokens"] - old["completion_tokens"]) / elapsed_s,
+    }
+
+
+def draw(sample: Sample, rates: dict[str, float], columns: int, max_rows: int | None) -> list[str]:
+    rows = [*_summary(sample.status, rates), [], *_pool(sample, columns), []]
+    room = None if max_rows is None else max(max_rows - len(rows), 2)
+    rows += _sessions(sample.sessions, columns, room)
+    return [_fit(row, columns) for row in rows[:max_rows]]
+
+
+def _summary(status: Status, rates: dict[str, float]) -> list[Row]:
+    memory, kv, work = status["memory"], status["kv"], status["scheduler"]
+    first, gap = status["latency"]["first_token"], status["latency"]["token_gap"]
+    health = reports.health_summary(status), HEALTH_STYLES.get(status["health"]["state"], RED)
+    used_blocks = kv["total_blocks"] - kv["free_blocks"]
+    engine = "{running} running, {waiting} waiting; batch {batch_tokens}, threads {threads}".format_map(work)
+    percentiles = f"first text {millis(first['p50_ms'])}, p95 {millis(first['p95_ms'])}"
+    hits = f"{kv['memory_hit_rate'] + kv['disk_hit_rate']:.0%} of prompts found"
+    return [
+        _row(
+            "llmuxd",
+            (f"{status['version']}, {one_line(status['model'])}, up {duration(status['uptime_s'])}", ""),
+        ),
+        _row("health", health, (f"; heat: {reports.heat_summary(status['board'])}", "")),
+        _row("engine", (engine, "")),
+        _row("tokens/s", (", ".join(f"{rate:.1f} {kind}" for kind, rate in rates.items()), "")),
+        _row("latency", (f"{percentiles}; between tokens {millis(gap['p50_ms'])}", "")),
+        _row(
+            "memory", *_bar(memory["resident_bytes"] / memory["budget_bytes"], reports.memory_summary(memory))
+        ),
+        _row("kv", *_bar(used_blocks / kv["total_blocks"], f"{hits}; {size(kv['disk_bytes'])} on disk")),
+    ]
+
+
+def _row(label: str, *pieces: tuple[str, str]) -> Row:
+    return [(f"{label:10}", BOLD), *pieces]
+
+
+def _bar(share: float, caption: str) -> Row:
+    filled = round(min(share, 1.0) * BAR_WIDTH)
+    return [("[", ""), ("|" * filled, GREEN), (f"{' ' * (BAR_WIDTH - filled)}] {caption}", "")]
+
+
+def _pool(sample: Sample, columns: int) -> list[Row]:
+    blocks = sample.pool_map
+    per_cell = max(math.ceil(len(blocks) / (columns * MAX_MAP_ROWS)), 1)
+    cells = [
+        next(kind for kind in BLOCK_STYLES if kind in blocks[start : start + per_cell])
+        for start in range(0, len(blocks), per_cell)
+    ]
+    legend = _row("pool")
+    for kind, name in zip("ASc.", ("active", "shared", "cached", "free"), strict=True):
+        legend += [(kind, BLOCK_STYLES[kind]), (f" {blocks.count(kind)} {name}  ", "")]
+    legend.append((f"cell: {per_cell * sample.status['kv']['block_tokens']} tokens", DIM))
+    lines = (cells[start : start + columns] for start in range(0, len(cells), columns))
+    return [
+        legend,
+        *([("".join(run), BLOCK_STYLES[kind]) for kind, run in itertools.groupby(line)] for line in lines),
+    ]
+
+
+def _sessions(sessions: list[SessionInfo], columns: int, room: int | None) -> list[Row]:
+    ordered = sorted(sessions, key=lambda info: (info["state"] in RESTING_STATES, info["idle_ms"]))
+    shown = ordered if room is None or len(ordered) < room else ordered[: room - 2]
+    heading, *lines = reports.session_table(shown)
+    rows: list[Row] = [[(heading.ljust(columns), REVERSE)]]
+    for info, line in zip(shown, lines, strict=True):
+        style = RED if info["state"] == "error" else "" if info["state"] in RESTING_STATES else GREEN
+        # Wide characters in a name would push the row past the screen's edge.
+        rows.append([(line.encode("ascii", "backslashreplace").decode(), style)])
+    if len(shown) < len(ordered):
+        rows.append([(f"and {len(ordered) - len(shown)} more", DIM)])
+    return rows
+
+
+def _fit(row: Row, columns: int) -> str:
+    line = ""
+    for text, style in row:
+        if shown := text[:columns]:
+            line += paint(shown, style)
+            columns -= len(shown)
+    return line

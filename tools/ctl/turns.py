@@ -1,0 +1,74 @@
+"""What chat and ask share: their options, their session, and showing a reply as it comes."""
+
+import argparse
+import math
+import sys
+from typing import Any
+
+from llmuxd.protocol.client import Client, Session, Stream
+from llmuxd.protocol.shapes import Hello
+from llmuxd.tools.ctl.connection import START_UP_S, answer_within, seconds
+from llmuxd.tools.ctl.output import can_draw, print_model_text
+
+SAMPLING_OPTIONS = ("max_tokens", "temperature", "seed", "stop")
+
+
+def add_turn_arguments(parser: argparse.ArgumentParser, priority: str) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="the system prompt")
+    add("--session", metavar="NAME", help="keep the conversation under this name, or go on with it")
+    add("--max-tokens", type=int, metavar="N", help="the longest reply (default: 256)")
+    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    add("--seed", type=int, metavar="N")
+    add("--stop", action="append", metavar="TEXT", help="end the reply before this text; may be repeated")
+    add("--priority", choices=("interactive", "normal", "background"), default=priority)
+    add("--timeout", type=seconds, metavar="SECONDS", help="give up on a turn after this long")
+
+
+def turn_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in (*SAMPLING_OPTIONS, "priority")}
+    options["timeout_ms"] = args.timeout and math.ceil(args.timeout * 1000)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def greet(client: Client, args: argparse.Namespace) -> Hello:
+    with answer_within(args.timeout or START_UP_S):
+        return client.hello()
+
+
+class ReplyPrinter:
+    """Prints one reply as it streams. However that ends, the cursor is left at the start of a line."""
+
+    def __init__(self) -> None:
+        self.num_chars = 0
+        self._mid_line = False
+        self._showing_progress = False
+
+    def start(self, session: Session, text: str, args: argparse.Namespace) -> Stream:
+        return session.stream(text, on_progress=self._show_progress, **turn_options(args))
+
+    def print(self, piece: str) -> None:
+        if piece:
+            self._clear_progress()
+            self.num_chars += len(piece)
+            self._mid_line = not piece.endswith("\n")
+            print_model_text(piece)
+
+    def __enter__(self) -> "ReplyPrinter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._clear_progress()
+        if self._mid_line:
+            print(flush=True)
+
+    def _show_progress(self, done: int, total: int) -> None:
+        # Not in a pipeline, whose later programs may be using the terminal.
+        if can_draw(sys.stderr) and sys.stdout.isatty() and not self.num_chars:
+            print(f"\r\x1b[Kreading: {done} of {total} tokens", end="", file=sys.stderr, flush=True)
+            self._showing_progress = True
+
+    def _clear_progress(self) -> None:
+        if self._showing_progress:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        self._showing_progress = False
