@@ -65,7 +65,7 @@ class Conjunction:
         lists = self.all("enum") + [[value] for value in self.all("const")]
         if not lists:
             return None
-        first, *others = ({identity(value): value for value in values} for values in lists)
+        first, *others = ({identity(value): value for value in reversed(values)} for values in lists)
         common, types = set(first).intersection(*others), self.types()
         return [value for key, value in first.items() if key in common and type_of(value) in types]
 

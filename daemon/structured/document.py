@@ -11,11 +11,13 @@ from llmuxd.daemon.structured.keywords import check_keywords, constrains
 # How many levels of required properties are searched for what tells the branches of a oneOf apart.
 _DISCRIMINATOR_DEPTH = 2
 
+_Parts = tuple[dict[str, Any], ...]
+
 
 class _Branch(NamedTuple):
     # Each schema still to be read, with the ids of those that led to it.
     unread: tuple[tuple[Schema, tuple[int, ...]], ...]
-    parts: tuple[dict[str, Any], ...] = ()
+    parts: _Parts = ()
     # The other branches of each oneOf on the way, which the value must not match.
     rivals: tuple[Schema, ...] = ()
 
@@ -28,25 +30,24 @@ class Document:
 
     def alternatives(self, schemas: Sequence[Schema]) -> Iterator[Conjunction]:
         """The ways to satisfy all of `schemas`."""
-        for branch in self._branches(schemas):
+        for branch in self._branches(schemas, None):
             for rival in branch.rivals:
                 if not self._is_impossible([rival], branch.parts, _DISCRIMINATOR_DEPTH):
                     raise unenforceable("oneOf", "when a value might match two branches; use anyOf")
             yield Conjunction(branch.parts)
 
-    def _branches(
-        self, schemas: Sequence[Schema], known: tuple[dict[str, Any], ...] = ()
-    ) -> Iterator[_Branch]:
-        pending = [_Branch(tuple((schema, ()) for schema in schemas), known)]
+    def _branches(self, schemas: Sequence[Schema], known: _Parts | None) -> Iterator[_Branch]:
+        """`known` is given for a proof, which may assume those parts but no tag that validators ignore."""
+        pending = [_Branch(tuple((schema, ()) for schema in schemas), known or ())]
         while pending:
             branch = pending.pop()
             spend(1 + (len(branch.unread) + len(branch.parts) + len(branch.rivals)) // 8)
             if not branch.unread:
                 yield branch
             elif branch.unread[0][0] is not False:
-                pending.extend(reversed(self._read_next(branch)))
+                pending.extend(reversed(self._read_next(branch, require_tag=known is None)))
 
-    def _read_next(self, branch: _Branch) -> list[_Branch]:
+    def _read_next(self, branch: _Branch, require_tag: bool) -> list[_Branch]:
         (schema, path), unread = branch.unread[0], branch.unread[1:]
         if isinstance(schema, bool):
             return [branch._replace(unread=unread)]
@@ -56,7 +57,11 @@ class Document:
         path += (id(schema),)
         is_new = constrains(schema) and not any(part is schema for part in branch.parts)
         parts = (*branch.parts, schema) if is_new else branch.parts
-        always = [*self._target(schema), *schema.get("allOf", ()), *self._tag(schema)]
+        always = [
+            *self._target(schema),
+            *schema.get("allOf", ()),
+            *(self._tag(schema) if require_tag else ()),
+        ]
         branches = []
         for one, rivals in _exclusive_options(schema.get("oneOf", [True])):
             for option in schema.get("anyOf", [True]):
@@ -87,9 +92,8 @@ class Document:
             if isinstance(target, list):
                 spend(len(target) // 4)
                 target = {str(index): item for index, item in enumerate(target)}
-            target = (
-                target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-            )
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(name) if isinstance(target, dict) else None
         if not isinstance(target, dict | bool):
             raise invalid(f"the schema's '$ref' {quoted(schema['$ref'])} points to no schema", keyword="$ref")
         return [target]
@@ -100,9 +104,7 @@ class Document:
         name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
         return [self._tags.setdefault(name, {"required": [name]})] if isinstance(name, str) else []
 
-    def _is_impossible(
-        self, schemas: Sequence[Schema], known: tuple[dict[str, Any], ...], depth: int
-    ) -> bool:
+    def _is_impossible(self, schemas: Sequence[Schema], known: _Parts, depth: int) -> bool:
         """True only if no value can satisfy both the `known` parts and `schemas`."""
         return all(
             self._contradicts(Conjunction(each.parts), depth) for each in self._branches(schemas, known)

@@ -8,7 +8,7 @@ from llmuxd.daemon.structured.nodes import Node, Rule, choice, repeat, series
 from llmuxd.daemon.structured.notation import NotationReader
 from llmuxd.protocol.errors import LlmuxdError
 
-_SPACE = re.compile(r"(?:\s+|#[^\r\n]*)*")
+_SPACE = re.compile(r"\s+|#[^\r\n]*")
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 _DEFINITION = re.compile(rf"({_NAME.pattern})\s*::=")
 _PLAIN_TEXT = re.compile(r'[^"\\]+')
@@ -29,7 +29,7 @@ class _GbnfReader(NotationReader):
 
     def read(self) -> Node:
         root = self._rule("root")
-        self.take_match(_SPACE)
+        self._skip_space()
         while not self.at_end():
             definition = self.take_match(_DEFINITION)
             if definition is None:
@@ -42,6 +42,10 @@ class _GbnfReader(NotationReader):
             if not rule.parts:
                 raise invalid(f"the grammar does not define the rule {quoted(rule.name)}")
         return root
+
+    def _skip_space(self) -> None:
+        while self.take_match(_SPACE):
+            pass
 
     def _rule(self, name: str) -> Rule:
         if name not in self._rules:
@@ -58,7 +62,7 @@ class _GbnfReader(NotationReader):
         items: list[Node | bytes] = []
         while True:
             spend(1)
-            self.take_match(_SPACE)
+            self._skip_space()
             # A rule runs until the next one begins, so it may be broken over lines anywhere.
             if self.at_end() or self.at("|", ")") or _DEFINITION.match(self.text, self.position):
                 return items[0] if len(items) == 1 else series(*items)

@@ -20,6 +20,8 @@ _DIGITS: Ranges = ((0x30, 0x39),)
 _WORD: Ranges = (*_DIGITS, (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A))
 _SPACES: Ranges = ((0x09, 0x0D), (0x20, 0x20))
 _DISPUTED_SPACES = "\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"
+# Some Pydantic releases give every Decimal this pattern.
+_WITHOUT_LOOKAHEAD = {r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$"}
 
 
 class Characters(Node):
@@ -43,7 +45,7 @@ class _Anchor(Node):
 @shared
 def read_pattern(text: str) -> Node:
     """A tree that matches whole strings: where the pattern has no anchor, any text may stand."""
-    reader = _PatternReader(text)
+    reader = _PatternReader(_WITHOUT_LOOKAHEAD.get(text, text))
     tree = reader.alternatives(0)
     if not reader.at_end():
         raise reader.error("unexpected ')'")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from llmuxd.daemon.structured.compilation import unenforceable
+from llmuxd.daemon.structured.compilation import spend, unenforceable
 from llmuxd.daemon.structured.conjunction import Conjunction, Schema
 from llmuxd.daemon.structured.containers import SPACED, Layout, Member
 from llmuxd.daemon.structured.document import Document
@@ -18,9 +18,9 @@ _AN_OBJECT = {"type": "object"}
 _A_STRING = {"type": "string"}
 
 
-def schema_instruction(schema: dict[str, Any]) -> str:
+def schema_instruction(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> str:
     """What a system prompt gains so that the model knows its session's schema."""
-    return "Answer with JSON that follows this schema:\n" + DEFAULT_LAYOUT.literal(schema).decode()
+    return "Answer with JSON that follows this schema:\n" + layout.literal(schema).decode()
 
 
 def schema_node(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> Node:
@@ -53,6 +53,7 @@ class _SchemaCompiler:
         for schema in self._document.alternatives(schemas):
             key = tuple(map(id, schema.parts))
             if key not in self._rules:
+                spend(len(key))
                 self._rules[key] = Rule()
                 self._undefined.append((self._rules[key], schema))
             rules.append(self._rules[key])

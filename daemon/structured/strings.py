@@ -25,8 +25,9 @@ root ::= [^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" (
 hex ::= [0-9a-fA-F]
 """
 # Counting characters through a whole pattern takes a rule for each count. Under a generous maxLength it is
-# far cheaper to give each open repeat a share, as long as that is at least this many.
-_MIN_SHARE = 128
+# far cheaper to give each open repeat a share of it, as long as the shares are not tiny.
+_GENEROUS_LENGTH = 256
+_MIN_SHARE = 24
 
 # What is left of a pattern, next item first: each node, and how often it has already been repeated.
 _Rest = tuple[tuple[Node, int], ...]
@@ -105,11 +106,11 @@ def _fit(tree: Node, least: int, most: float) -> Node | None:
         fewest = int(max(shortest, least) - num_fixed) if shortest < math.inf else run.least
         fitted = Repeat(run.parts[0], fewest, None if limit == math.inf else int(limit))
         return Series(*(fitted if part is run else part for part in parts))
-    share = int(most) if least <= shortest else 0
+    share = int(most) if least <= shortest and most >= _GENEROUS_LENGTH else 0
     while share >= _MIN_SHARE:
         if _lengths(closed := _close_repeats(tree, share))[1] <= most:
             return closed
-        share //= 2
+        share = share * 3 // 4
     return None
 
 
@@ -122,6 +123,7 @@ def _flatten(tree: Node) -> Iterator[Node]:
 
 
 def _close_repeats(tree: Node, share: int) -> Node:
+    spend(1)
     parts = [_close_repeats(part, share) for part in tree.parts]
     if isinstance(tree, Repeat):
         return Repeat(parts[0], tree.least, max(share, tree.least) if tree.most is None else tree.most)
@@ -157,6 +159,7 @@ def _joint_moves(rests: tuple[_Rest, ...]) -> tuple[list[tuple[Node, tuple[_Rest
     each_moves, each_can_end = zip(*map(_moves, rests), strict=True)
     moves = []
     for combination in itertools.product(*each_moves):
+        spend(4 * len(combination))
         all_ranges, next_rests = zip(*combination, strict=True)
         if ranges := functools.reduce(intersection, all_ranges, ANY):
             moves.append((json_character(ranges), next_rests))
