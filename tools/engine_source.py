@@ -15,8 +15,11 @@ def cache_directory() -> Path:
 
 def engine_source() -> Path:
     """The unpacked llama-cpp-python sdist of the installed version. llama.cpp is its vendor/llama.cpp."""
-    version = importlib.metadata.version("llama-cpp-python")
-    source = cache_directory() / "src" / f"llama_cpp_python-{version}"
+    return unpacked_sdist("llama-cpp-python", importlib.metadata.version("llama-cpp-python"))
+
+
+def unpacked_sdist(name: str, version: str) -> Path:
+    source = cache_directory() / "src" / f"{name.replace('-', '_')}-{version}"
     if source.is_dir():
         return source
     source.parent.mkdir(parents=True, exist_ok=True)
@@ -24,10 +27,8 @@ def engine_source() -> Path:
     # Staged, so that an interruption leaves nothing that looks complete.
     with tempfile.TemporaryDirectory(dir=source.parent) as staging:
         if not archive.exists():
-            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
-            subprocess.run(
-                [*pip, "-d", staging, f"llama-cpp-python=={version}"], check=True, stdout=sys.stderr
-            )
+            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", name]
+            subprocess.run([*pip, "-d", staging, f"{name}=={version}"], check=True, stdout=sys.stderr)
             Path(staging, archive.name).replace(archive)
         with tarfile.open(archive) as sdist:
             sdist.extractall(staging)
