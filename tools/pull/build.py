@@ -1,4 +1,4 @@
-"""Downloads, converts and quantises, with progress bars. Only this module and its imports need the `pull` extra."""
+"""Downloads, converts and quantises, with progress bars. This needs the `pull` extra."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,11 +12,11 @@ from llmuxd.tools.pull.catalog import PullError, Recipe
 from llmuxd.tools.pull.convert import SOURCE_FILES, convert
 from llmuxd.tools.pull.quantise import quantise
 
-_console = Console(stderr=True, markup=False, highlight=False)
+_console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 def build_model(recipe: Recipe, work: Path) -> Path:
-    _console.print(f"Downloading {recipe.repository}; converting it then takes under a minute.")
+    _console.print(f"Downloading {recipe.repository}; converting it then takes up to a minute on a PC.")
     source, unquantised, model = work / "source", work / "bf16.gguf", work / "model.gguf"
     with _hub_errors(recipe.repository):
         huggingface_hub.snapshot_download(

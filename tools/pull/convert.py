@@ -36,8 +36,8 @@ _TENSOR_NAMES = {
 }
 
 
-def convert(recipe: Recipe, source: Path, target: Path, progress: Callable[[int, int], None]) -> int:
-    """Calls `progress` with the tensors done and their total, which it also returns."""
+def convert(recipe: Recipe, source: Path, target: Path, progress: Callable[[int, int], None]) -> None:
+    """Calls `progress` with the tensors done and their total."""
     config = json.loads((source / "config.json").read_bytes())
     writer = gguf.GGUFWriter(target, _ARCHITECTURES[config["model_type"]])
     writer.add_name(recipe.title)
@@ -47,7 +47,8 @@ def convert(recipe: Recipe, source: Path, target: Path, progress: Callable[[int,
     weights = Safetensors(source / "model.safetensors")
     # Two passes, since the header lists every tensor and only one should be in memory.
     total = 0
-    for total, (name, tensor) in enumerate(_tensors(weights, config), 1):
+    for name, tensor in _tensors(weights, config):
+        total += 1
         kind = gguf.GGMLQuantizationType.BF16 if tensor.ndim > 1 else None
         writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, raw_dtype=kind)
     writer.write_header_to_file()
@@ -57,7 +58,6 @@ def convert(recipe: Recipe, source: Path, target: Path, progress: Callable[[int,
         writer.write_tensor_data(tensor)
         progress(done, total)
     writer.close()
-    return total
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ def pull_gguf(repository: str, file: str) -> Path:
 
 
 def _install(target: Path, make: Callable[[Path], Path]) -> Path:
-    """`make` builds the file in a directory that outlives an interruption, so that finished downloads are reused."""
+    """`make` works in a directory that outlives an interruption, so that downloads are not repeated."""
     if target.exists():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import llama_cpp
-
+from llmuxd.daemon.engine.binding import llama
 from llmuxd.tools.pull.catalog import PullError
 
 _TENSOR_LINE = re.compile(rb"\[\s*(\d+)/\s*(\d+)\]")
@@ -22,15 +21,17 @@ def quantise(source: Path, target: Path, quantisation: str, progress: Callable[[
         if counts := _TENSOR_LINE.match(line):
             progress(int(counts[1]), int(counts[2]))
 
-    parameters = llama_cpp.llama_model_quantize_default_params()
-    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quantisation}")
-    callback = llama_cpp.llama_log_callback(on_log)
-    llama_cpp.llama_log_set(callback, ctypes.c_void_p())
+    parameters = llama.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quantisation}")
+    earlier = llama.llama_log_callback(), ctypes.c_void_p()
+    llama.llama_log_get(*map(ctypes.byref, earlier))
+    callback = llama.llama_log_callback(on_log)
+    llama.llama_log_set(callback, ctypes.c_void_p())
     try:
-        failed = llama_cpp.llama_model_quantize(
+        failed = llama.llama_model_quantize(
             os.fsencode(source), os.fsencode(target), ctypes.byref(parameters)
         )
     finally:
-        llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), ctypes.c_void_p())
+        llama.llama_log_set(*earlier)
     if failed:
         raise PullError(last_line.decode(errors="replace").strip())

@@ -1,4 +1,4 @@
-"""Reads bfloat16 tensors from a safetensors file, one at a time. (That format's own library needs PyTorch for them.)"""
+"""Reads bfloat16 tensors from a safetensors file. That format's own library needs PyTorch for them."""
 
 import json
 from pathlib import Path

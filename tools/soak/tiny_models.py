@@ -1,6 +1,6 @@
 """Random-weight GGUF models of a few hundred KiB that the real engine runs, for tests and soak runs.
 
-A greedy reply is printable ASCII that never ends by itself, and changes with any token of its context.
+A greedy reply is printable ASCII that never ends by itself, and depends on the whole of its context.
 Other bytes and the special tokens have middling logits: a high temperature or a grammar reaches them.
 """
 
@@ -175,10 +175,10 @@ class _Weights:
         self._matrix("attn_v", _KV_HEADS * _HEAD, _WIDTH)
         self._matrix("attn_output", _WIDTH, _WIDTH, _CONTEXT_GAIN)
         if self._writer.arch != "llama":
-            self._norm("attn_q_norm", _HEAD, 2.0)
+            self._norm("attn_q_norm", _HEAD, 3.0)
             self._norm("attn_k_norm", _HEAD)
         if self._writer.arch == "gemma3":
-            self._norm("post_attention_norm", gain=2.0)
+            self._norm("post_attention_norm")
             self._norm("post_ffw_norm")
 
     def _feed_forward(self) -> None:

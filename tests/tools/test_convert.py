@@ -1,0 +1,67 @@
+"""The converted models against their publishers' tokenizers, and against known answers."""
+
+import functools
+
+import huggingface_hub
+import pytest
+import tokenizers
+
+from llmuxd.tools.pull.catalog import RECIPES
+from llmuxd.tools.pull.fetch import pull_recipe
+from support.bare_model import BareModel
+
+TEXTS = [
+    "Hello, world! It's 9:45 and we're 1234567 km away; they'LL say 3.14159.",
+    "温度🌡️한글 naïve café Ünïcödé ﬁ привет مرحبا",
+    "  leading, trailing   and\ttabs \n\n\n  \r\nlines  ",
+    'def f(x):\n    return {"key": [1, 2.5e-3, null]}  # note\n',
+    "<|im_start|>user\nhi<|im_end|><|start_of_role|>user<|end_of_role|><tool_call>{}</tool_call>",
+]
+
+
+@functools.cache
+def load(name):
+    return BareModel(pull_recipe(RECIPES[name]))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_models():
+    yield
+    load.cache_clear()
+
+
+@pytest.mark.parametrize("name", ["smollm2", "granite"])
+def test_tokens_match_the_publishers_tokenizer(name):
+    recipe = RECIPES[name]
+    file = huggingface_hub.hf_hub_download(recipe.repository, "tokenizer.json", revision=recipe.revision)
+    published = tokenizers.Tokenizer.from_file(file).compile()
+    for text in TEXTS:
+        assert load(name).tokenize(text) == published.encode(text).ids, text
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("What is the capital of France?", "Paris"),
+        ("Who wrote the play Romeo and Juliet?", "Shakespeare"),
+    ],
+)
+def test_known_answers(name, question, answer):
+    assert answer in load(name).answer(question)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_number_is_copied_from_earlier_text(name):
+    """This goes wrong at once if the rotary embedding's rows are misordered."""
+    model = load(name)
+    prompt = "The serial number is 4821397. The sky is blue and grass is green. Again, the serial number is"
+    # Not the last digit: the published weights, too, count on to the next serial number.
+    assert model.text(model.greedy(model.tokenize(prompt), 8)).startswith(" 482139")
+
+
+def test_granite_prints_tool_markup_but_not_its_control_tokens():
+    model = load("granite")
+    tokens = model.tokenize("<|start_of_role|><tool_call></tool_call><|fim_pad|><|end_of_text|>")
+    assert len(tokens) == 5
+    assert model.text(tokens) == "<tool_call></tool_call>"
