@@ -133,7 +133,15 @@ class PoolSnapshot(TypedDict):
     sequences: list[dict[str, int | str]]  # uid, blocks, tokens, state
 
 
+class Setup(TypedDict):
+    pid: int
+    uid: int
+    state_dir: str
+    serial: str | None
+
+
 class Diagnostics(TypedDict):
+    setup: Setup
     events: list[Event]  # oldest first
     snapshots: list[PoolSnapshot]
     pool_map: str  # one character a block: "A" active, "S" shared, "c" cached, "." free

@@ -1,0 +1,142 @@
+"""What a turn does with its logits: write a reply, or weigh the branches of a choice."""
+
+import collections
+import math
+from collections.abc import Sequence
+
+from llmuxd.daemon.engine.sampler import Chain, Sampler, Sampling
+from llmuxd.daemon.engine.step import Pick
+from llmuxd.daemon.engine.vocabulary import Vocabulary
+from llmuxd.daemon.structured.matcher import State
+from llmuxd.daemon.structured.token_index import TokenIndex
+from llmuxd.daemon.tokens import Tokens
+from llmuxd.protocol.errors import Code, LlmuxdError
+
+_PENALTY_WINDOW = 64
+# After a rejected token: list the allowed ones if they are few, else draw again, and only then list them all.
+_QUICK_LIST_EFFORT = 1500
+_REDRAWS = 48
+
+
+class FreeWriter:
+    """Samples an unconstrained reply."""
+
+    def __init__(self, sampler: Sampler, vocabulary: Vocabulary, sampling: Sampling) -> None:
+        self._sampler = sampler
+        self._vocabulary = vocabulary
+        self._chain = Chain(sampling)
+        self._penalty = sampling.repeat_penalty
+        self._recent: collections.deque[int] = collections.deque(maxlen=_PENALTY_WINDOW)
+        self.opening = Pick([])  # what is known of the reply before anything is computed
+
+    def pick(self, rows: range, guesses: Tokens) -> Pick:
+        tokens: list[int] = []
+        accepted = 0
+        for row in rows:
+            if self._penalty != 1.0:
+                self._penalise(row)
+            token = self._draw(row)
+            if token in self._vocabulary.end_tokens:
+                return Pick(tokens, accepted, done=True)
+            tokens.append(token)
+            self._recent.append(token)
+            # A guess is kept only when it is the token that was drawn, so guessing never changes a reply.
+            if accepted == len(guesses) or token != guesses[accepted]:
+                break
+            accepted += 1
+        return self._complete(tokens, accepted)
+
+    def _penalise(self, row: int) -> None:
+        logits = self._sampler.logits(row)
+        for token in set(self._recent):
+            logits[token] *= 1 / self._penalty if logits[token] > 0 else self._penalty
+
+    def _draw(self, row: int) -> int:
+        return self._sampler.draw(self._chain, row)
+
+    def _complete(self, tokens: list[int], accepted: int) -> Pick:
+        return Pick(tokens, accepted)
+
+
+class GrammarWriter(FreeWriter):
+    """Samples a reply that a grammar accepts, writing the text that it forces without asking the model."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        vocabulary: Vocabulary,
+        sampling: Sampling,
+        state: State,
+        index: TokenIndex,
+        jump_forward: bool,
+    ) -> None:
+        super().__init__(sampler, vocabulary, sampling)
+        self._state = state
+        self._index = index
+        self._jump_forward = jump_forward
+        self.opening = self._complete([], 0)
+
+    def _accept(self, token: int) -> bool:
+        if token in self._vocabulary.end_tokens:
+            return self._state.can_end
+        piece = self._vocabulary.piece(token)
+        state = self._state.advance(piece) if piece else None
+        if state is not None:
+            self._state = state
+        return state is not None
+
+    def _draw(self, row: int) -> int:
+        token = super()._draw(row)
+        if self._accept(token):
+            return token
+        allowed = self._index.allowed(self._state, _QUICK_LIST_EFFORT)
+        if allowed is None:
+            logits = self._sampler.logits(row)
+            for _ in range(_REDRAWS):
+                logits[token] = -math.inf
+                token = super()._draw(row)
+                if self._accept(token):
+                    return token
+            allowed = self._index.allowed(self._state, None)
+        candidates = [*(allowed or ()), *(self._vocabulary.end_tokens if self._state.can_end else ())]
+        if candidates and self._accept(token := self._sampler.draw_among(self._chain, row, candidates)):
+            return token
+        raise LlmuxdError(
+            Code.INVALID_REQUEST, "the model has no token for the text that the grammar requires"
+        )
+
+    def _complete(self, tokens: list[int], accepted: int) -> Pick:
+        guess = None
+        while self._jump_forward and guess is None and (forced := self._forced_tokens()):
+            after = self._state.advance(self._vocabulary.spell(forced))
+            if after is None or not (after.must_end or after.forced()):
+                # The model may prefer a token that runs on past the forced text, so the last is its own.
+                *forced, guess = forced
+            for token in forced:
+                self._accept(token)
+            tokens += forced
+            if len(tokens) > 256:
+                break
+        return Pick(tokens, accepted, self._state.must_end, guess)
+
+    def _forced_tokens(self) -> list[int]:
+        data = self._state.forced()
+        tokens = self._vocabulary.encode(data.decode(errors="ignore"), continues=True) if data else ()
+        # They differ when the text starts inside a character, or spells a control token.
+        return list(tokens) if self._vocabulary.spell(tokens) == data else []
+
+
+class BranchScorer:
+    """Reads one row and shares its probability between branches, each a set of tokens."""
+
+    def __init__(self, sampler: Sampler, branches: Sequence[Sequence[int]]) -> None:
+        self._sampler = sampler
+        self._branches = branches
+        self.shares: list[float] = []
+
+    def pick(self, rows: range, guesses: Tokens) -> Pick:
+        logits = self._sampler.logits(rows[0])
+        top = max(logits[token] for branch in self._branches for token in branch)
+        weights = [sum(math.exp(logits[token] - top) for token in branch) for branch in self._branches]
+        self.shares = [weight / sum(weights) for weight in weights]
+        return Pick([], done=True)

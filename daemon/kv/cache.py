@@ -1,0 +1,288 @@
+"""Decides what stays in the pool: prefix reuse, owners' claims, eviction and writing ahead.
+
+Methods that change cells may be called only between steps. Claims may change at any time.
+"""
+
+from llmuxd.daemon.engine.step import Load
+from llmuxd.daemon.kv.disk import StoredBlock
+from llmuxd.daemon.kv.owners import SYSTEM, Owner
+from llmuxd.daemon.kv.pool import Lane, Pool
+from llmuxd.daemon.kv.restore import BlockRead, Restore
+from llmuxd.daemon.kv.spill import Spiller
+from llmuxd.daemon.tokens import Tokens, common_prefix
+
+MAX_FRAGMENTATION = 0.25
+# Writing ahead keeps this share of the pool free or already on disk, so that eviction does not wait.
+_READY_SHARE = 0.2
+# A lane's worth counts turns. These say for how many more turns some lanes are spared.
+_CLAIM_BONUS = 8
+_SYSTEM_BONUS = 64
+
+
+class KvCache:
+    def __init__(self, pool: Pool, spiller: Spiller | None) -> None:
+        self.pool = pool
+        self._spiller = spiller
+        self.disk = spiller.disk if spiller else None
+        self._turns = 0
+        self._untidy: set[Lane] = set()
+        self._loads: list[BlockRead] = []
+        self._to_persist: set[Owner] = {SYSTEM}
+        self.writes_due = False
+        self._ready_blocks: int | None = int(pool.total_blocks * _READY_SHARE)
+        self.evicted_blocks = 0
+
+    # Lanes for turns
+
+    def acquire(
+        self, uid: int, tokens: Tokens, limit: int, owner: Owner | None, patient: bool
+    ) -> tuple[Lane, Restore | None] | None:
+        """An active lane holding as much of `tokens` as memory has, and what the disk can add to it.
+
+        None if evicting must first wait for the disk; without `patient`, unsaved KV is dropped instead.
+        """
+        pool = self.pool
+        while True:
+            source, length = pool.match(uid, tokens, limit)
+            stored = self._find_stored(uid, tokens, length, limit)
+            if source:
+                source.worth = max(source.worth, self._turns if length * 2 > len(source.tokens) else 0)
+            if source and self._can_take_over(source, length, owner, bool(stored)):
+                lane = source
+                pool.set_active(lane, True)
+                length = stored[0].span.start if stored else length
+                if length < len(lane.tokens):
+                    pool.cut(lane, length)
+                break
+            if pool.free_sequences and pool.free_blocks:
+                lane = pool.open(uid, source, stored[0].span.start if stored else length)
+                break
+            if not self._evict_one(patient, spare=source):
+                return None
+        self._turns += 1
+        self.writes_due = True
+        return lane, Restore(self.disk, stored) if self.disk is not None and stored else None
+
+    def _find_stored(self, uid: int, tokens: Tokens, resident: int, limit: int) -> list[StoredBlock]:
+        if not self._spiller:
+            return []
+        size = self.pool.block_tokens
+        stored = self._spiller.disk.find(
+            self._spiller.chain(uid, tokens), resident // size * size, limit, size
+        )
+        return stored if stored and stored[-1].span.end > resident else []
+
+    def _can_take_over(self, lane: Lane, length: int, owner: Owner | None, restoring: bool) -> bool:
+        """Whether a turn may continue in the lane itself, because nobody would miss the rest of it."""
+        if lane.active:
+            return False
+        if not self.pool.can_cut:
+            # The state at the end of a system prompt cannot be had again once a turn has run on from it.
+            return SYSTEM not in lane.claims
+        rest_is_stale = owner in lane.claims or len(lane.tokens) - length < self.pool.block_tokens
+        return (
+            rest_is_stale
+            and lane.claimed <= length
+            and (restoring or not self.pool.splits_shared_block(lane, length))
+        )
+
+    def grow(self, lane: Lane, length: int, patient: bool) -> bool:
+        """Allocates blocks for `length` tokens, evicting as needed. False if that must wait for the disk."""
+        count = self.pool.blocks_for(length) - len(lane.blocks)
+        self.writes_due |= count > 0
+        while count > self.pool.free_blocks:
+            if not self._evict_one(patient):
+                return False
+        self.pool.allocate(lane, length)
+        return True
+
+    def load(self, lane: Lane, tokens: Tokens, read: BlockRead) -> None:
+        """Appends a block that has been read to a lane that has grown to hold it."""
+        lane.tokens += tokens[read.block.span.start : read.block.span.end]
+        read.load = Load(lane.sequence, read.slot[: read.size])
+        self.pool.ops.append(read.load)
+        self._loads.append(read)
+
+    def release(self, lane: Lane, bonus: int) -> None:
+        """Turns an active lane into cache."""
+        self.pool.set_active(lane, False)
+        lane.worth = (
+            self._turns + bonus + (_CLAIM_BONUS if any(owner.session for owner in lane.claims) else 0)
+        )
+        if not lane.tokens or self._merge(lane, len(lane.tokens)):
+            self._close(lane)
+
+    def discard(self, lane: Lane) -> None:
+        """Ends an active lane that holds nothing of use beyond its claims."""
+        self.pool.set_active(lane, False)
+        self._shrink_to_claims(lane)
+
+    def after_step(self) -> None:
+        if self._spiller:
+            self._spiller.after_step()
+            for read in self._loads:
+                self._spiller.disk.io.arena.give_back("read", read.slot)
+                if read.load and read.load.refused:
+                    self._spiller.disk.report_damage(read.block)
+            self._loads.clear()
+
+    # Claims
+
+    def claim(self, lane: Lane, owner: Owner, length: int) -> None:
+        if length > lane.claims.get(owner, 0) and (self.pool.can_cut or length == len(lane.tokens)):
+            lane.claims[owner] = length
+            lane.unsaved = None
+            self.writes_due = True
+
+    def follow(self, owner: Owner, uid: int, tokens: Tokens) -> None:
+        """An owner's history is now `tokens`: it wants that much KV, and no other."""
+        best, length = self.pool.match(uid, tokens, len(tokens))
+        was_resident = any(owner in lane.claims for lane in self.pool.lanes)
+        self._drop_claims(owner)
+        if best and (was_resident or length + self.pool.block_tokens > len(tokens)):
+            self.claim(best, owner, length)
+            if length + self.pool.block_tokens > len(best.tokens):
+                self._untidy.discard(best)
+        if self._spiller and self._spiller.disk.holds_for(owner):
+            self._spiller.disk.release(owner, self._spiller.chain(uid, tokens))
+
+    def forget(self, owner: Owner) -> None:
+        self._drop_claims(owner)
+        self._to_persist.discard(owner)
+        if self.disk is not None:
+            self.disk.release(owner)
+
+    def _drop_claims(self, owner: Owner) -> None:
+        for lane in self.pool.lanes:
+            if lane.claims.pop(owner, None):
+                lane.unsaved = None
+                self._untidy.add(lane)
+
+    def residence(self, owner: Owner, length: int) -> str:
+        """Where the KV of a history of `length` tokens is."""
+        held = max((lane.claims.get(owner, 0) for lane in self.pool.lanes), default=0)
+        if held and held + self.pool.block_tokens > length:
+            return "memory"
+        return "disk" if self.disk is not None and self.disk.holds_for(owner) else "none"
+
+    def tidy(self) -> None:
+        """Frees the KV that owners have given up."""
+        while self._untidy:
+            if not (lane := self._untidy.pop()).active:
+                self._shrink_to_claims(lane)
+
+    def _shrink_to_claims(self, lane: Lane) -> None:
+        length = lane.claimed
+        if not length or self._merge(lane, length):
+            self._close(lane)
+        elif length < len(lane.tokens) and self.pool.can_cut:
+            self.pool.cut(lane, length)
+
+    def _merge(self, lane: Lane, length: int) -> bool:
+        """Hands a lane's claims to another that holds its first `length` tokens, if there is one."""
+        for other in self.pool.lanes:
+            if other is lane or other.uid != lane.uid or len(other.tokens) < length:
+                continue
+            same_end = len(other.tokens) == len(lane.tokens) == length
+            if (self.pool.can_cut or same_end) and common_prefix(other.tokens, lane.tokens) >= length:
+                for owner, claim in lane.claims.items():
+                    self.claim(other, owner, claim)
+                if length * 2 > len(other.tokens):
+                    other.worth = max(other.worth, lane.worth)
+                return True
+        return False
+
+    def _close(self, lane: Lane) -> None:
+        self._untidy.discard(lane)
+        self.pool.close(lane)
+
+    def clear(self) -> None:
+        self._untidy.clear()
+        self.pool.clear()
+
+    # Eviction
+
+    def _worth(self, lane: Lane) -> int:
+        only_system = len(lane.tokens) <= lane.claims.get(SYSTEM, 0)
+        return lane.worth + (_SYSTEM_BONUS if only_system else 0)
+
+    def _evict_one(self, patient: bool, spare: Lane | None = None) -> bool:
+        """Evicts the last block of the least worthy idle lane, or all of it when a sequence is needed."""
+        idle = [lane for lane in self.pool.lanes if not lane.active]
+        if not idle:
+            return False
+        lane = min(idle, key=lambda lane: (lane is spare, self._worth(lane)))
+        return self._evict_tail(lane, patient)
+
+    def _evict_tail(self, lane: Lane, patient: bool) -> bool:
+        if self._merge(lane, len(lane.tokens)):
+            self._close(lane)
+            return True
+        keep = (len(lane.blocks) - 1) * self.pool.block_tokens if self.pool.can_cut else 0
+        if keep < (system := lane.claims.get(SYSTEM, 0)) < len(lane.tokens):
+            keep = system
+        if self._spiller and not self._spiller.save(lane, lambda span, _: span.end > keep) and patient:
+            return False
+        used = self.pool.used_blocks
+        # A cut lists the claims anew, yet what was already saved or refused needs no second look.
+        unsaved = [entry for entry in lane.unsaved or () if entry[0].end <= keep]
+        if keep:
+            self.pool.cut(lane, keep)
+            lane.unsaved = unsaved
+        else:
+            self._close(lane)
+        self.evicted_blocks += used - self.pool.used_blocks
+        return True
+
+    def defragment(self) -> None:
+        """Evicts idle lanes' partial blocks until fragmentation is within its bound."""
+        for lane in sorted(self.pool.lanes, key=self._worth):
+            if self.pool.fragmentation <= MAX_FRAGMENTATION:
+                return
+            if not lane.active and len(lane.tokens) % self.pool.block_tokens:
+                self._evict_tail(lane, patient=True)
+
+    # Writing ahead
+
+    def persist(self, owner: Owner) -> None:
+        """Asks for an owner's resident KV to be written when the engine has time."""
+        self._to_persist.add(owner)
+        self.writes_due = True
+
+    def write_ahead(self, most: int | None) -> bool:
+        """Saves up to `most` blocks that should outlive the daemon or are next in line for eviction.
+
+        False if some are still to be saved.
+        """
+        spiller = self._spiller
+        if not (spiller and self.writes_due):
+            return True
+        for lane in self.pool.lanes:
+            if lane.unsaved != [] and not spiller.save(
+                lane, lambda _, owner: owner in self._to_persist, most
+            ):
+                return False
+        self._to_persist = {SYSTEM}
+        self.writes_due = self._ready_blocks is not None and not self._prepare_eviction(
+            spiller, self._ready_blocks, most
+        )
+        return not self.writes_due
+
+    def stop_writing_ahead(self) -> None:
+        """At shutdown, when nothing more will be evicted."""
+        self._ready_blocks = None
+
+    def _prepare_eviction(self, spiller: Spiller, ready_blocks: int, most: int | None) -> bool:
+        shortfall = ready_blocks - self.pool.free_blocks
+        needs_sequence = not self.pool.free_sequences
+        for lane in sorted((lane for lane in self.pool.lanes if not lane.active), key=self._worth):
+            if shortfall <= 0 and not needs_sequence:
+                break
+            own_blocks = sum(block.references == 1 for block in lane.blocks)
+            count = own_blocks if needs_sequence else min(own_blocks, shortfall)
+            start = (len(lane.blocks) - count) * self.pool.block_tokens
+            if not spiller.save(lane, lambda span, _, start=start: span.end > start, most):  # type: ignore[misc]
+                return False
+            shortfall -= own_blocks
+            needs_sequence = False
+        return True

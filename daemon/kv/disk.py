@@ -1,0 +1,239 @@
+"""The disk tier's index: which blocks are stored, for whom, and within what bounds."""
+
+import errno
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmuxd.daemon.engine.step import Save
+from llmuxd.daemon.kv.arena import Arena
+from llmuxd.daemon.kv.block_files import HEADER_BYTES, BlockFiles, file_name
+from llmuxd.daemon.kv.owners import SYSTEM, Kind, Owner
+from llmuxd.daemon.kv.spans import Span, SpanChain
+from llmuxd.daemon.kv.wear import WriteAllowance
+
+# Runs a function on a storage thread, in order, then gives its result or error to a callback on the loop.
+RunIo = Callable[[Callable[[], Any], Callable[[Any], None]], None]
+
+MAX_BLOCKS = 4096  # bounds the index's own memory
+_RETRY_SECONDS = 60.0
+
+
+@dataclass(slots=True, eq=False)
+class StoredBlock:
+    span: Span
+    size: int
+    named_for: Owner
+    owners: list[Owner] = field(default_factory=list)
+    changes: int = 0  # writes and renames under way; the file cannot be read until they end
+
+    @property
+    def name(self) -> str:
+        return file_name(self.span, self.named_for)
+
+
+@dataclass(frozen=True)
+class DiskIo:
+    files: BlockFiles
+    arena: Arena
+    read: RunIo
+    write: RunIo
+
+
+class DiskTier:
+    def __init__(self, io: DiskIo, allowance: WriteAllowance, clock: Callable[[], float]) -> None:
+        self.io = io
+        self.allowance = allowance
+        self._clock = clock
+        self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()  # least recently used first
+        self._owned: dict[Owner, set[StoredBlock]] = {}
+        self._capacity = 0
+        self._stopped_until = 0.0
+        self._stopped_by = ""
+        self.size = self.errors = self.bytes_written = 0
+        self.on_error: Callable[[str], None] = lambda reason: None
+
+    def open(self, limit_bytes: int, wanted: Container[Owner]) -> None:
+        """Indexes what earlier runs left. Blocks, so it is for start-up."""
+        # No clock can be trusted to order these, and a sequence's last blocks are the ones it misses least.
+        for span, owner, size in sorted(self.io.files.open(), key=lambda found: -found[0].start):
+            if owner in wanted and span.key not in self._blocks:
+                self._insert(StoredBlock(span, size, owner))
+            else:
+                self.io.files.delete(file_name(span, owner))
+        self._capacity = min(limit_bytes, (self.io.files.free_bytes() + self.size) // 4)
+        self._make_room(0, Kind.SYSTEM)
+
+    @property
+    def block_count(self) -> int:
+        return len(self._blocks)
+
+    def __contains__(self, block: StoredBlock) -> bool:
+        return self._blocks.get(block.span.key) is block
+
+    @property
+    def state(self) -> str:
+        if self._clock() < self._stopped_until:
+            return self._stopped_by
+        return (
+            "on" if self.allowance.allows(self.io.arena.slot_bytes, durable=True) else "write allowance spent"
+        )
+
+    def holds_for(self, owner: Owner) -> bool:
+        return owner in self._owned
+
+    def find(self, chain: SpanChain, start: int, limit: int, block_tokens: int) -> list[StoredBlock]:
+        """The stored blocks that continue a sequence from the boundary `start`, up to `limit` tokens."""
+        found: list[StoredBlock] = []
+        while self._blocks and start < limit:
+            ends = range(min(start + block_tokens, limit), start, -1)
+            block = next(filter(None, (self._blocks.get(chain.ending_at(end).key) for end in ends)), None)
+            if block is None or block.span.start != start or not chain.holds(block.span):
+                break
+            found.append(block)
+            if block.span.end < start + block_tokens:
+                break
+            start += block_tokens
+        for block in reversed(found):
+            self._blocks.move_to_end(block.span.key)
+        return found
+
+    def adopt(self, span: Span, owner: Owner) -> bool:
+        """Keeps a block for one more owner. False if it is not stored."""
+        block = self._blocks.get(span.key)
+        if block and block not in self._owned.get(owner, ()):
+            self._own(block, owner)
+            self._rename(block)
+        return block is not None
+
+    def takes(self, owner: Owner) -> bool:
+        """Whether a new block for this owner would be written."""
+        size = self.io.arena.slot_bytes
+        return (
+            self._clock() >= self._stopped_until
+            and size <= self._capacity
+            and self.allowance.allows(size, owner.durable)
+        )
+
+    def reserve(self, span: Span, owner: Owner, size: int) -> StoredBlock | None:
+        """Indexes a block that the engine is about to save. None if only worthier blocks could make room."""
+        size += HEADER_BYTES
+        for shorter in [block for block in self._owned.get(owner, ()) if block.span.start == span.start]:
+            if owner.session and shorter.span.end < span.end:
+                self._disown(shorter, owner)
+        if not self._make_room(size, owner.kind):
+            return None
+        block = StoredBlock(span, size, owner, changes=1)
+        self._insert(block)
+        self.allowance.spend(size)
+        return block
+
+    def write(self, block: StoredBlock, save: Save) -> None:
+        """Follows `reserve` once the engine has had its turn, and frees the slot."""
+
+        def finish(error: object) -> None:
+            block.changes -= 1
+            self.io.arena.give_back("write", save.buffer)
+            if isinstance(error, OSError):
+                self._stop(error)
+                self.discard(block)
+            else:
+                self.bytes_written += save.size
+
+        if not save.size or block not in self:
+            self.discard(block)
+            self.io.arena.give_back("write", save.buffer)
+            return
+        payload = save.buffer[: save.size]
+        durable = block.named_for.durable
+        self.io.write(
+            functools.partial(self.io.files.write, block.name, block.span.key, payload, durable), finish
+        )
+
+    def copy_owner(self, source: Owner, target: Owner) -> None:
+        for block in list(self._owned.get(source, ())):
+            self.adopt(block.span, target)
+
+    def release(self, owner: Owner, still_used: SpanChain | None = None) -> None:
+        """Erases an owner's blocks, except those of `still_used` and those that others want."""
+        for block in list(self._owned.get(owner, ())):
+            if not (still_used and still_used.holds(block.span)):
+                self._disown(block, owner)
+
+    def erase(self, keep_durable: bool) -> None:
+        for block in list(self._blocks.values()):
+            if not (keep_durable and block.named_for.durable):
+                self.discard(block)
+
+    def report_damage(self, block: StoredBlock) -> None:
+        if block in self and not block.changes:
+            self.errors += 1
+            self.on_error("a stored block was unreadable and will be recomputed")
+            self.discard(block)
+
+    def discard(self, block: StoredBlock) -> None:
+        if block in self:
+            for owner in block.owners:
+                self._unlist(block, owner)
+            del self._blocks[block.span.key]
+            self.size -= block.size
+            self.io.write(functools.partial(self.io.files.delete, block.name), lambda _: None)
+
+    def _insert(self, block: StoredBlock) -> None:
+        self._blocks[block.span.key] = block
+        self.size += block.size
+        self._own(block, block.named_for)
+
+    def _own(self, block: StoredBlock, owner: Owner) -> None:
+        # A system prompt stays whoever else closes, so listing its sessions would only cost memory.
+        if SYSTEM not in block.owners:
+            block.owners.append(owner)
+            self._owned.setdefault(owner, set()).add(block)
+
+    def _disown(self, block: StoredBlock, owner: Owner) -> None:
+        if block.owners == [owner]:
+            self.discard(block)
+        else:
+            block.owners.remove(owner)
+            self._unlist(block, owner)
+            self._rename(block)
+
+    def _unlist(self, block: StoredBlock, owner: Owner) -> None:
+        self._owned[owner].remove(block)
+        if not self._owned[owner]:
+            del self._owned[owner]
+
+    def _rename(self, block: StoredBlock) -> None:
+        """The file's name carries its worthiest owner, which is all that a restart remembers."""
+
+        def finish(_: object) -> None:
+            block.changes -= 1
+
+        old = block.name
+        block.named_for = min(block.owners, key=lambda owner: (-owner.kind, owner.session))
+        if block.name != old:
+            block.changes += 1
+            self.io.write(functools.partial(self.io.files.rename, old, block.name), finish)
+
+    def _make_room(self, size: int, kind: Kind) -> bool:
+        while self.size + size > self._capacity or len(self._blocks) + bool(size) > MAX_BLOCKS:
+            # System prompts go last, unless they fill half the tier: an app may use a new one every time.
+            system = self._owned.get(SYSTEM, set())
+            crowding = len(system) * 2 > min(MAX_BLOCKS, self._capacity // self.io.arena.slot_bytes)
+            victim = next((block for block in self._blocks.values() if crowding or block not in system), None)
+            if victim is None and kind is Kind.SYSTEM:
+                victim = next(iter(self._blocks.values()), None)
+            if victim is None:
+                return False
+            self.discard(victim)
+        return True
+
+    def _stop(self, error: OSError) -> None:
+        self.errors += 1
+        self._stopped_until = self._clock() + _RETRY_SECONDS
+        self._stopped_by = (
+            "disk full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else f"{error.strerror}".lower()
+        )
+        self.on_error(f"KV is not being written: {self._stopped_by}")

@@ -1,0 +1,27 @@
+"""Who wants a stretch of KV kept, which decides whether it is written and how long it stays."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Kind(IntEnum):
+    """In rising order of how much the KV is worth."""
+
+    REUSED = 0  # text of no session that has been used twice, or that a suspended turn will come back to
+    SESSION = 1
+    NAMED = 2
+    SYSTEM = 3
+
+
+class Owner(NamedTuple):
+    kind: Kind
+    session: int = 0
+
+    @property
+    def durable(self) -> bool:
+        """Whether its blocks outlive the daemon."""
+        return self.kind >= Kind.NAMED
+
+
+REUSED = Owner(Kind.REUSED)
+SYSTEM = Owner(Kind.SYSTEM)

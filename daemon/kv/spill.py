@@ -1,0 +1,62 @@
+"""Moves claimed KV from the pool to the disk tier."""
+
+from collections.abc import Callable
+
+from llmuxd.daemon.engine.step import Save
+from llmuxd.daemon.kv.disk import DiskTier, StoredBlock
+from llmuxd.daemon.kv.owners import SYSTEM, Owner
+from llmuxd.daemon.kv.pool import Lane, Pool
+from llmuxd.daemon.kv.spans import Span, SpanChain
+from llmuxd.daemon.tokens import Tokens
+
+
+class Spiller:
+    def __init__(self, pool: Pool, disk: DiskTier, fingerprint: bytes, keep_system: bool) -> None:
+        self._keep_system = keep_system
+        self._pool = pool
+        self.disk = disk
+        self._fingerprint = fingerprint
+        self._saves: list[tuple[StoredBlock, Save]] = []
+
+    def chain(self, uid: int, tokens: Tokens) -> SpanChain:
+        return SpanChain(self._fingerprint, uid, tokens, self._pool.block_tokens)
+
+    def save(self, lane: Lane, wanted: Callable[[Span, Owner], bool], most: int | None = None) -> bool:
+        """Has the engine copy out a lane's wanted blocks. False if some must wait for a staging slot."""
+        if lane.unsaved is None:
+            chain = self.chain(lane.uid, lane.tokens)
+            # Worthiest owner first, so that a block is written under the name that it will keep.
+            claims = [
+                claim
+                for claim in sorted(lane.claims.items())[::-1]
+                if self._keep_system or claim[0] != SYSTEM
+            ]
+            lane.unsaved = [(span, owner) for owner, length in claims for span in chain.up_to(length)]
+        for entry in [entry for entry in lane.unsaved if wanted(*entry)]:
+            span, owner = entry
+            if not self.disk.adopt(span, owner) and self.disk.takes(owner):
+                if most is not None and len(self._saves) >= most:
+                    return False
+                if not self._copy_out(lane, span, owner):
+                    return False
+            lane.unsaved.remove(entry)
+        return True
+
+    def _copy_out(self, lane: Lane, span: Span, owner: Owner) -> bool:
+        arena = self.disk.io.arena
+        slot = arena.take("write")
+        if slot is None:
+            return False
+        size = arena.slot_bytes * (span.end - span.start) // self._pool.block_tokens
+        if block := self.disk.reserve(span, owner, size):
+            save = Save(lane.sequence, span.start, span.end, slot)
+            self._pool.ops.append(save)
+            self._saves.append((block, save))
+        else:
+            arena.give_back("write", slot)
+        return True
+
+    def after_step(self) -> None:
+        for block, save in self._saves:
+            self.disk.write(block, save)
+        self._saves.clear()

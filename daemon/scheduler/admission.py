@@ -1,0 +1,168 @@
+"""Which jobs hold a lane. Each is admitted by its cost in blocks, and suspended for its betters."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from llmuxd.daemon.kv.cache import MAX_FRAGMENTATION, KvCache
+from llmuxd.daemon.kv.owners import REUSED
+from llmuxd.daemon.kv.pool import Block
+from llmuxd.daemon.scheduler.job import Job, Rank
+from llmuxd.daemon.scheduler.lookup import MAX_GUESSES
+from llmuxd.daemon.scheduler.pace import Pace
+from llmuxd.daemon.scheduler.room import Room
+from llmuxd.daemon.tokens import common_prefix
+
+# Most replies are short, so a turn is promised this much growth at a time rather than all of `max_tokens`.
+_GROWTH_TOKENS = 64
+_LONG_TOKENS = 256
+# Waiting for another job to compute a common prefix pays only above this many tokens.
+_WORTH_SHARING = 16
+_PROMOTION_SECONDS = 30.0
+_PROMOTED = {Rank.BACKGROUND: Rank.NORMAL, Rank.NORMAL: Rank.INTERACTIVE}
+
+
+class Admission:
+    def __init__(self, cache: KvCache, room: Room, pace: Pace, clock: Callable[[], float]) -> None:
+        self._cache = cache
+        self._pool = cache.pool
+        self._room = room
+        self._pace = pace
+        self._clock = clock
+        self.waiting: list[Job] = []
+        self.running: list[Job] = []
+        self.defer_long_background = False
+        self.suspensions = 0
+
+    def enqueue(self, job: Job) -> None:
+        job.waiting_since = self._clock()
+        self.waiting.append(job)
+
+    def update(self) -> None:
+        promises_grew = False
+        for job in self.running:
+            assert job.lane
+            if self._blocks_for(job, MAX_GUESSES) > job.lane.promised:
+                job.lane.promised = self._blocks_for(job, _GROWTH_TOKENS)
+                promises_grew = True
+        if self.waiting:
+            self._admit_waiting()
+        elif not promises_grew and len(self.running) <= self._pace.max_running:
+            return
+        while self._pool.unpromised_blocks < 0 or len(self.running) > self._pace.max_running:
+            self.suspend(max(self.running, key=_expendability))
+
+    def _blocks_for(self, job: Job, growth: int) -> int:
+        return self._pool.blocks_for(min(job.max_length, len(job.tokens) + growth))
+
+    def _admit_waiting(self) -> None:
+        self._promote()
+        candidates = [job for job in self.waiting if not job.paused]
+        while candidates:
+            held = Counter(job.client for job in self.running)
+            job = min(candidates, key=lambda job: (job.rank, held[job.client], job.order))
+            candidates.remove(job)
+            others = [other for other in self.running if not other.paused]
+            if job.picker is None and any(other.rank <= job.rank for other in others):
+                return
+            source, resident = self._pool.match(job.uid, job.tokens, job.reusable)
+            if job.top_up and len(job.tokens) - resident > self._pool.block_tokens:
+                job.ended_at = self._clock()
+                self.leave(job)
+                job.listener.on_end("stop")
+                continue
+            if any(other.rank <= job.rank and self._leads(other, job, resident) for other in others):
+                continue
+            is_long = len(job.tokens) - resident > _LONG_TOKENS
+            if is_long and others and self.defer_long_background and job.rank is Rank.BACKGROUND:
+                continue
+            self._cache.defragment()
+            fragmented = self._pool.fragmentation > MAX_FRAGMENTATION
+            if is_long and fragmented and any(other.rank <= job.rank for other in others) and job.rank:
+                return
+            shared = source.blocks[: resident // self._pool.block_tokens] if source else []
+            # The first that does not fit holds up the rest, so short turns cannot starve a long one.
+            if not (
+                self._make_way(job, [block for block in shared if block.active_references])
+                and self._admit(job)
+            ):
+                return
+
+    def _promote(self) -> None:
+        now = self._clock()
+        for job in self.waiting:
+            if job.paused:
+                job.waiting_since = now
+            elif now - job.waiting_since > _PROMOTION_SECONDS and job.rank in _PROMOTED:
+                job.rank, job.waiting_since = _PROMOTED[job.rank], now
+
+    def _leads(self, leader: Job, follower: Job, resident: int) -> bool:
+        """Whether `leader` is about to compute a stretch that `follower` also needs."""
+        if leader.uid != follower.uid or not self._pool.can_cut:
+            return False
+        shared = min(common_prefix(leader.tokens, follower.tokens), follower.reusable)
+        return shared >= max(resident, leader.computed) + _WORTH_SHARING
+
+    def _make_way(self, job: Job, shared: list[Block]) -> bool:
+        def fits() -> bool:
+            needed = self._blocks_for(job, _GROWTH_TOKENS) - sum(
+                block.active_references > 0 for block in shared
+            )
+            return len(self.running) < self._pace.max_running and needed <= self._pool.unpromised_blocks
+
+        while not fits():
+            held = Counter(other.client for other in self.running if other.rank == job.rank)
+            victims = [
+                other
+                for other in self.running
+                if other.paused
+                or other.rank > job.rank
+                or (other.rank == job.rank and held[other.client] > held[job.client] + 1)
+            ]
+            if not victims:
+                return False
+            self.suspend(max(victims, key=_expendability))
+        return True
+
+    def _admit(self, job: Job) -> bool:
+        # A lower job with the same unread prefix steps back, and shares it once this one has read it.
+        for other in self.running[:]:
+            if other.rank > job.rank and self._leads(other, job, 0):
+                self.suspend(other)
+        if not self._room.acquire(job):
+            return False
+        assert job.lane
+        job.lane.promised = self._blocks_for(job, _GROWTH_TOKENS)
+        if job.owner is None and not job.has_picked:
+            size = self._pool.block_tokens
+            self._cache.claim(job.lane, REUSED, job.computed // size * size)
+        self.waiting.remove(job)
+        self.running.append(job)
+        job.listener.on_admitted()
+        if not job.restore:
+            job.listener.on_restored()
+        return True
+
+    def suspend(self, job: Job) -> None:
+        assert job.lane
+        self._cache.claim(job.lane, job.owner or REUSED, job.computed)
+        self.leave(job)
+        self.enqueue(job)
+        self.suspensions += job.picker is not None
+
+    def leave(self, job: Job) -> None:
+        """The one way out of the running or the waiting list."""
+        if job.lane is None:
+            self.waiting.remove(job)
+            return
+        if job.restore:
+            job.restore.abandon()
+        if job.scratch:
+            self._cache.discard(job.lane)
+        else:
+            self._cache.release(job.lane, bonus=4 * (Rank.BACKGROUND - min(job.rank, Rank.BACKGROUND)))
+        job.lane = job.restore = job.blocked_since = None
+        self.running.remove(job)
+
+
+def _expendability(job: Job) -> tuple[bool, Rank, int]:
+    return job.paused, job.rank, job.order

@@ -1,0 +1,91 @@
+"""One run of tokens through the engine: a reply, a branch of a choice, or reading ahead."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from llmuxd.daemon.engine.step import Picker
+from llmuxd.daemon.kv.owners import Owner
+from llmuxd.daemon.kv.pool import Lane
+from llmuxd.daemon.kv.restore import Restore
+from llmuxd.daemon.scheduler.lookup import PromptLookup
+from llmuxd.daemon.tokens import Tokens
+
+
+class Rank(IntEnum):
+    """Lower runs first."""
+
+    INTERACTIVE = 0
+    NORMAL = 1
+    INTERACTIVE_READ_AHEAD = 2
+    BACKGROUND = 3
+    READ_AHEAD = 4
+
+
+PRIORITIES = {"interactive": Rank.INTERACTIVE, "normal": Rank.NORMAL, "background": Rank.BACKGROUND}
+
+
+class Listener:
+    """Hears how a job goes. A cancelled job says nothing more."""
+
+    def on_admitted(self) -> None: ...
+
+    def on_restored(self) -> None: ...
+
+    def on_progress(self, done: int, total: int) -> None: ...
+
+    def on_tokens(self, tokens: list[int]) -> None: ...
+
+    def on_end(self, outcome: str | Exception) -> None:
+        """`outcome` is "stop", "length", or what went wrong."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """There are no prompt and reply phases: the lane catches up with `tokens`, and picking adds to them."""
+
+    uid: int
+    client: int
+    rank: Rank
+    tokens: Tokens
+    max_length: int
+    picker: Picker | None  # None when reading ahead
+    listener: Listener = field(default_factory=Listener)
+    owner: Owner | None = None
+    keeps: bool = False  # whether the owner's history will hold these tokens
+    scratch: bool = False  # whether its KV is useless afterwards
+    top_up: bool = False  # worth reading ahead only while the rest of it is still resident
+    system_length: int = 0
+    guess: int | None = None
+    paused: bool = False  # its reader has stalled
+
+    # The rest is the scheduler's.
+    order: int = 0
+    waiting_since: float = 0.0
+    blocked_since: float | None = None  # since when eviction has been waiting for the disk
+    ended_at: float | None = None
+    finish_tag: int = 0
+    chunk_cap: int = 1 << 30
+    lane: Lane | None = None
+    restore: Restore | None = None
+    lookup: PromptLookup = field(default_factory=PromptLookup)
+    has_picked: bool = False
+    computed_prompt: int = 0
+    restored_prompt: int = 0
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache: logits need the last one computed afresh."""
+        return len(self.tokens) - (self.picker is not None)
+
+    @property
+    def computed(self) -> int:
+        return len(self.lane.tokens) if self.lane else 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def streaming(self) -> bool:
+        """Writing its reply, rather than reading a prompt or catching up after losing its KV."""
+        return self.has_picked and self.pending <= 32

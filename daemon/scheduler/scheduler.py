@@ -1,0 +1,225 @@
+"""Plans steps and applies their results. It does no I/O and reads only the clock that it is given.
+
+`submit` and `cancel` may be called at any time. Cells change only in `plan` and `apply`, which alternate, so
+the ledger never changes under a running step.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llmuxd.daemon.engine.step import Feed, Outcome, Pick, Step, StepResult
+from llmuxd.daemon.kv.cache import KvCache
+from llmuxd.daemon.kv.owners import SYSTEM
+from llmuxd.daemon.observe.timings import Timing
+from llmuxd.daemon.scheduler.admission import Admission
+from llmuxd.daemon.scheduler.batcher import Batch, Batcher
+from llmuxd.daemon.scheduler.job import Job
+from llmuxd.daemon.scheduler.pace import Pace
+from llmuxd.daemon.scheduler.room import Room
+from llmuxd.daemon.tokens import common_prefix
+from llmuxd.protocol.errors import Code, LlmuxdError
+
+_MIN_CHUNK_CAP = 4
+
+
+@dataclass(slots=True)
+class Counters:
+    steps: int = 0
+    batch_tokens: int = 0
+    interruptions: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    guessed_tokens: int = 0
+    accepted_guesses: int = 0
+
+
+class Scheduler:
+    def __init__(
+        self, cache: KvCache, pace: Pace, clock: Callable[[], float], max_rows: int, speculate: bool
+    ) -> None:
+        self.cache = cache
+        self.pace = pace
+        self._pool = cache.pool
+        self._clock = clock
+        self.room = Room(cache, clock)
+        self.admission = Admission(cache, self.room, pace, clock)
+        self._batcher = Batcher(self.room, pace, max_rows, cache.pool.can_cut, speculate)
+        self._orders = itertools.count()
+        self._cancelled: list[Job] = []
+        self._batch: Batch = []
+        self.counters = Counters()
+        self.release_delay = Timing()
+
+    def submit(self, job: Job) -> bool:
+        """Queues a job. True if the running step should be interrupted for it."""
+        job.order = next(self._orders)
+        self.admission.enqueue(job)
+        self._batcher.tag(job)
+        return (
+            self._pool.can_cut
+            and bool(self._batch)
+            and all(self._yields(*entry, job) for entry in self._batch)
+        )
+
+    @staticmethod
+    def _yields(current: Job, feed: Feed, job: Job) -> bool:
+        reads_for_job = current.uid == job.uid and common_prefix(
+            current.tokens, job.tokens
+        ) >= feed.start + len(feed.tokens)
+        return (current.rank > job.rank or current.ended_at is not None) and not reads_for_job
+
+    def cancel(self, job: Job) -> bool:
+        """Ends a job without a word to its listener. True if the running step is not worth finishing."""
+        if job.ended_at is not None:
+            return False
+        job.ended_at = self._clock()
+        if job.lane is None:
+            self.admission.leave(job)
+            return False
+        self._cancelled.append(job)
+        useful = sum(len(feed.tokens) for other, feed in self._batch if other.ended_at is None)
+        wasted = sum(len(feed.tokens) for other, feed in self._batch if other.ended_at is not None)
+        return wasted > useful and (self._pool.can_cut or not useful)
+
+    @property
+    def waits_for_room(self) -> bool:
+        """Whether a job's patience with the disk is running out, so `plan` must be called again in time."""
+        return any(job.blocked_since is not None for job in self.admission.running + self.admission.waiting)
+
+    def seconds_until_room(self) -> float:
+        """An estimate of when the first running turn will end."""
+        running = [job for job in self.admission.running if job.picker]
+        prompts = sum(job.pending for job in running)
+        steps = min((job.max_length - len(job.tokens) for job in running), default=0)
+        return self.pace.seconds_for(prompts) + steps * self.pace.seconds_for(len(running))
+
+    def plan(self) -> Step | None:
+        while self._cancelled:
+            self._leave(self._cancelled.pop())
+        self.cache.tidy()
+        while True:
+            self.admission.update()
+            if not self._advance_restores():
+                break
+        self._batch = self._batcher.fill(self.admission.running)
+        # Saving takes the engine's thread, so none is done ahead while a turn waits for its first text.
+        if all(job.has_picked or job.paused or not job.picker for job in self.admission.running):
+            self.cache.write_ahead(most=1 if self._batch else 2)
+        if not (self._batch or self._pool.ops):
+            return None
+        ops, self._pool.ops = self._pool.ops, []
+        return Step(ops, [feed for _, feed in self._batch], self.pace.threads)
+
+    def _advance_restores(self) -> bool:
+        """Loads what has been read. True if that finished a job, whose place another can take."""
+        finished = False
+        for job in sorted(self.admission.running, key=lambda job: job.rank):
+            if job.restore:
+                assert job.lane
+                while (read := job.restore.ready()) and self.room.grow(job, read.block.span.end):
+                    job.restored_prompt += read.block.span.end - job.computed
+                    self.cache.load(job.lane, job.tokens, job.restore.take())
+                job.restore.read_more()
+                if job.restore.finished:
+                    job.restore = None
+                    job.listener.on_restored()
+            if not (job.restore or job.pending):
+                self._finish(job, "stop")
+                finished = True
+        return finished
+
+    def apply(self, result: StepResult) -> None:
+        batch, self._batch = self._batch, []
+        self.cache.after_step()
+        if result.outcome is Outcome.INTERRUPTED:
+            self._roll_back(batch)
+        elif result.outcome is not Outcome.COMPUTED:
+            self._start_over(batch, result)
+        elif batch:
+            self.counters.steps += 1
+            self.counters.batch_tokens = self._batcher.record(batch)
+            self.pace.record(self.counters.batch_tokens, result.seconds)
+            for (job, feed), pick in zip(batch, result.picks, strict=True):
+                self._advance(job, feed, pick)
+
+    def _roll_back(self, batch: Batch) -> None:
+        self.counters.interruptions += 1
+        for job, feed in batch:
+            assert job.lane
+            self._pool.cut(job.lane, feed.start if self._pool.can_cut else 0)
+            # Smaller chunks fit between frequent interruptions.
+            job.chunk_cap = max(_MIN_CHUNK_CAP, len(feed.tokens) // 2)
+
+    def _start_over(self, batch: Batch, result: StepResult) -> None:
+        """The engine's cells are in an unknown state. Every job but those that caused it recomputes."""
+        self.room.failures += 1
+        self.room.on_failure(result.reason, 0)
+        if result.outcome is Outcome.FAILED:
+            for job, _ in batch:
+                if job.ended_at is None:
+                    self._finish(job, LlmuxdError(Code.INTERNAL, f"the engine failed: {result.reason}"))
+        while self._cancelled:
+            self._leave(self._cancelled.pop())
+        for job in self.admission.running[:]:
+            self.admission.suspend(job)
+        self.cache.clear()
+
+    def _advance(self, job: Job, feed: Feed, pick: Pick | Exception | None) -> None:
+        lane = job.lane
+        assert lane
+        accepted = pick.accepted if isinstance(pick, Pick) else 0
+        lane.tokens += feed.tokens
+        if feed.guesses:
+            lane.tokens += feed.guesses[:accepted]
+            if accepted < len(feed.guesses):
+                self._pool.cut(lane, len(lane.tokens))
+            if job.guess is None:
+                job.lookup.record(len(feed.guesses), accepted)
+            self.counters.guessed_tokens += len(feed.guesses)
+            self.counters.accepted_guesses += accepted
+        if not job.has_picked:
+            job.computed_prompt += len(feed.tokens)
+            job.chunk_cap = min(2 * job.chunk_cap, self.pace.batch_tokens)
+            self.counters.prompt_tokens += len(feed.tokens)
+            self._claim_system(job)
+        if job.ended_at is not None:
+            return
+        if isinstance(pick, Pick):
+            self._extend(job, pick)
+        elif pick is not None:
+            self._finish(job, pick)
+        elif not job.pending:
+            self._finish(job, "stop")
+        elif not job.has_picked:
+            job.listener.on_progress(job.computed, len(job.tokens))
+
+    def _claim_system(self, job: Job) -> None:
+        if job.lane and 0 < job.system_length <= job.computed:
+            self.cache.claim(job.lane, SYSTEM, job.system_length)
+
+    def _extend(self, job: Job, pick: Pick) -> None:
+        tokens = pick.tokens[: job.max_length - len(job.tokens)]
+        job.tokens.extend(tokens)
+        job.has_picked = True
+        job.guess = pick.guess
+        self.counters.completion_tokens += len(tokens)
+        job.listener.on_tokens(tokens)
+        if job.ended_at is None:
+            if pick.done and len(tokens) == len(pick.tokens):
+                self._finish(job, "stop")
+            elif len(job.tokens) >= job.max_length:
+                self._finish(job, "length")
+
+    def _finish(self, job: Job, outcome: str | Exception) -> None:
+        assert job.lane
+        job.ended_at = self._clock()
+        self._claim_system(job)
+        if job.keeps and job.owner and isinstance(outcome, str):
+            self.cache.claim(job.lane, job.owner, job.computed)
+        self._leave(job)
+        job.listener.on_end(outcome)
+
+    def _leave(self, job: Job) -> None:
+        self.admission.leave(job)
+        self.release_delay.record(self._clock() - (job.ended_at or 0.0))

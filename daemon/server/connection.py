@@ -1,0 +1,201 @@
+"""One client's socket: framing in, answers out, and back-pressure both ways."""
+
+import asyncio
+import functools
+import os
+import socket
+import struct
+from typing import TYPE_CHECKING, Any, cast
+
+from llmuxd.daemon.buffers import Charge, Use
+from llmuxd.daemon.turns.operation import Answer, Caller
+from llmuxd.daemon.turns.turn import Turn
+from llmuxd.protocol import codec
+from llmuxd.protocol.errors import Code, LlmuxdError
+
+if TYPE_CHECKING:
+    from llmuxd.daemon.server.server import Server
+
+READ_BYTES = 4096
+LARGE_READ_BYTES = 65_536
+_PEER_CREDENTIALS = struct.Struct("iII")
+# Their answers can be large and can be asked for again, so they are refused when there is no room for them.
+_REPEATABLE = {"session.history", "session.list", "tokenize", "metrics", "diagnostics"}
+
+
+class Connection(Caller, asyncio.BufferedProtocol):
+    def __init__(self, server: "Server") -> None:
+        super().__init__(uid=-1, pid=0, is_operator=False)
+        self._server = server
+        self._limits = server.limits
+        self._decoder = codec.Decoder(self._limits.message_bytes)
+        self._input = Charge(server.budget, Use.INPUT)
+        self._output = Charge(server.budget, Use.OUTPUT)
+        self._written = 0
+        self._input_timer: asyncio.TimerHandle | None = None
+        self._output_timer: asyncio.TimerHandle | None = None
+        self.on_probation = False  # it holds a place that is kept for llmuxctl
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(0)
+        peer = transport.get_extra_info("socket").getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size
+        )
+        self.pid, self.uid, _ = _PEER_CREDENTIALS.unpack(peer)
+        self.is_operator = self.uid in (0, os.geteuid())
+        self._server.admit(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in (self._input_timer, self._output_timer):
+            if timer:
+                timer.cancel()
+        self._decoder = codec.Decoder(0)
+        self._input.resize(0)
+        self._output.resize(0)
+        self._leave()
+        self._server.forget(self)
+
+    def eof_received(self) -> None:
+        self._leave()
+        self.close()
+
+    def _leave(self) -> None:
+        self.departed = True
+        # Waiting turns first, or each one's end would start the next.
+        for turn in sorted(self._turns(), key=lambda turn: turn.begun):
+            turn.abort()
+        self._server.on_departure(self)
+
+    def _turns(self) -> list[Turn]:
+        return [operation for operation in self.operations if isinstance(operation, Turn)]
+
+    def close(self) -> None:
+        """Closes once the output has been read, or has waited too long to be."""
+        self._transport.close()
+
+    def fail(self, error: LlmuxdError) -> None:
+        if not self._transport.is_closing():
+            self._server.events.add("connection closed", True, code=error.code, uid=self.uid, pid=self.pid)
+            self.notify("error", {"code": error.code, "message": error.message, **error.details})
+            self.close()
+            self._leave()
+
+    # Input
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._server.read_buffer[: LARGE_READ_BYTES if self._input.size else READ_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._decoder.feed(self._server.read_buffer[:nbytes])
+        self.serve()
+
+    def serve(self) -> None:
+        """Handles the buffered requests, then decides whether to read more."""
+        try:
+            while not (self.congested or self._transport.is_closing()) and (
+                message := self._decoder.next_message()
+            ):
+                self._handle(message)
+                if self._input_timer:
+                    self._input_timer.cancel()
+                    self._input_timer = None
+        except LlmuxdError as error:
+            self.fail(error)
+        if self._transport.is_closing():
+            return
+        if self._make_input_room() and not self.congested:
+            self._transport.resume_reading()
+        else:
+            self._transport.pause_reading()
+
+    def _make_input_room(self) -> bool:
+        """A long message is read on only once there is room for all of it, so half-read ones cannot jam."""
+        if self._decoder.buffered_bytes <= READ_BYTES:
+            if self._input.size:
+                self._input.resize(0)
+                self._server.offer_input_room()
+            return True
+        # The decoder's buffer grows by an eighth at a time.
+        if not self._input.try_resize(self._limits.message_bytes * 9 // 8 + LARGE_READ_BYTES):
+            self._server.wait_for_input_room(self)
+            return False
+        if self._input_timer is None:
+            error = LlmuxdError(
+                Code.TIMEOUT, "a message was left unfinished", limit=self._limits.unread_output_timeout_ms
+            )
+            self._input_timer = self._after_timeout(functools.partial(self.fail, error))
+        return True
+
+    def _handle(self, message: codec.Message) -> None:
+        if isinstance(message, codec.Request):
+            if self.on_probation:
+                self._server.end_probation(
+                    self, message.method == "hello" and message.params.get("operator") is True
+                )
+            if not self._transport.is_closing():
+                respond = functools.partial(self._respond, message.id, message.method in _REPEATABLE)
+                self._server.dispatcher.dispatch(
+                    self, message.method, message.params, self._decoder.last_weight, respond
+                )
+        elif isinstance(message, codec.BadRequest):
+            self._respond(message.id, False, message.error)
+        elif isinstance(message, codec.Response):
+            raise LlmuxdError(Code.INVALID_REQUEST, "the daemon sends no requests, so it takes no responses")
+
+    # Output
+
+    def _respond(self, request_id: int, is_repeatable: bool, answer: Answer) -> None:
+        if not isinstance(answer, LlmuxdError):
+            data = codec.encode_response(request_id, answer)
+            if not is_repeatable or len(data) <= max(READ_BYTES, self._server.budget.room(Use.OUTPUT)):
+                self._send(data)
+                return
+            answer = self._server.dispatcher.desk.out_of_buffers(len(data), Use.OUTPUT)
+        self._send(codec.encode_error(request_id, answer))
+
+    def notify(self, event: str, fields: dict[str, Any]) -> None:
+        self._send(codec.encode_notification(event, fields))
+
+    def _send(self, data: bytes) -> None:
+        if self._transport.is_closing():
+            return
+        self._transport.write(data)
+        self._written += len(data)
+        if unread := self._transport.get_write_buffer_size():
+            self._output.resize(unread)
+            if unread > self._limits.unread_output_bytes or self._server.budget.room(Use.OUTPUT) <= 0:
+                self._set_congested(True)
+            if self._output_timer is None:
+                self._watch_output()
+
+    def _watch_output(self, read_before: int | None = None) -> None:
+        unread = self._transport.get_write_buffer_size()
+        read = self._written - unread
+        if read == read_before and (
+            self.congested or self._transport.is_closing() or self._server.budget.is_tight
+        ):
+            self._server.events.add(
+                "stalled reader dropped", True, uid=self.uid, pid=self.pid, unread_bytes=unread
+            )
+            self._transport.abort()
+        else:
+            self._output_timer = self._after_timeout(functools.partial(self._watch_output, read))
+
+    def resume_writing(self) -> None:
+        self._output.resize(0)
+        if self._output_timer:
+            self._output_timer.cancel()
+            self._output_timer = None
+        if self.congested:
+            self._set_congested(False)
+            asyncio.get_running_loop().call_soon(self.serve)
+
+    def _set_congested(self, congested: bool) -> None:
+        if congested != self.congested:
+            self.congested = congested
+            for turn in self._turns():
+                turn.set_paused(congested)
+
+    def _after_timeout(self, callback: "functools.partial[None]") -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(self._limits.unread_output_timeout_ms / 1000, callback)

@@ -1,0 +1,112 @@
+"""The methods that change a history without the model: append, reset, and abort with a part kept."""
+
+from collections.abc import Sequence
+
+from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.server.services import Handler, Services
+from llmuxd.daemon.sessions.history import History, Message
+from llmuxd.daemon.sessions.session import LatestTurn, Session
+from llmuxd.daemon.turns.operation import Caller, Operation, Result
+
+
+class EditMethods:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._keeper = services.keeper
+        self._prompter = services.windows.prompter
+        self.handlers: dict[str, Handler] = {
+            "session.append": self.append,
+            "session.reset": self.reset,
+            "session.abort": self.abort,
+        }
+
+    def append(self, caller: Caller, params: Params) -> Operation:
+        session = self._services.registry.get(caller, params["session"])
+
+        async def work() -> Result:
+            dropped = await self._add(session, [Message(params["role"], params["text"])])
+            session.latest = None
+            return {"tokens": session.token_count, "dropped_turns": dropped}
+
+        return self._services.in_order(caller, session, work)
+
+    async def _add(self, session: Session, added: Sequence[Message]) -> int:
+        old = await self._keeper.load(session)
+        window = self._services.window(session)
+
+        def extend() -> tuple[History, int]:
+            fit = window.fit(old, added, room=1)
+            return self._prompter.extend(fit.base, added), fit.dropped_turns
+
+        history, dropped = await self._services.workers.run(sum(message.size for message in added), extend)
+        await self._commit(session, history)
+        session.counters["dropped_turns"] += dropped
+        return dropped
+
+    async def _commit(self, session: Session, history: History) -> None:
+        self._keeper.make_room(session, history.weight)
+        await self._keeper.commit(session, history, session.receipt if history.messages else None)
+        if history.preamble or history.messages:
+            self._services.read_ahead.plan(session, history, top_up=False, next_turn_tokens=0)
+
+    def reset(self, caller: Caller, params: Params) -> Operation:
+        session = self._services.registry.get(caller, params["session"])
+
+        async def work() -> Result:
+            preamble = (await self._keeper.load(session)).preamble
+            self._services.read_ahead.cancel(session)
+            await self._commit(
+                session, await self._services.workers.run(preamble.size, self._prompter.start, preamble)
+            )
+            session.latest = None
+            return {}
+
+        return self._services.in_order(caller, session, work)
+
+    def abort(self, caller: Caller, params: Params) -> Result | Operation:
+        amounts = [name for name in ("keep_chars", "keep_bytes") if name in params]
+        if len(amounts) > 1:
+            raise invalid("keep_bytes", "cannot be given together with keep_chars")
+        if amounts and "stream" not in params:
+            raise invalid("stream", f"is required with {amounts[0]}, to name the turn")
+        session = self._services.registry.get(caller, params["session"], or_operator=not amounts)
+        if "stream" not in params:
+            return {"aborted": session.abort_turns()}
+        stream = params["stream"]
+        # A tag that names an earlier turn comes too late, and must not hit the one that is running now.
+        is_open = any(turn.delivery.stream == stream for turn in session.turns)
+        aborted = session.abort_turns() if is_open else 0
+        if not amounts:
+            return {"aborted": aborted}
+
+        async def keep() -> Result:
+            latest = session.latest
+            if latest is None or latest.stream != stream:
+                return {"aborted": aborted, "kept": False}
+            await self._keep(session, latest, _leading(latest.progress.text, params))
+            return {"aborted": aborted, "kept": True}
+
+        return self._services.in_order(caller, session, keep)
+
+    async def _keep(self, session: Session, latest: LatestTurn, text: str) -> None:
+        old = await self._keeper.load(session)
+
+        def reply() -> Message:
+            return Message(
+                "assistant", text, tokens=self._services.vocabulary.respell(latest.progress.tokens, text)
+            )
+
+        def shorten() -> History:
+            return self._prompter.start(old.preamble, (*old.messages[:-1], reply()), old.first)
+
+        if latest.committed:
+            await self._commit(session, await self._services.workers.run(len(text), shorten))
+        else:
+            await self._add(session, [*latest.asked, await self._services.workers.run(len(text), reply)])
+            latest.committed = True
+
+
+def _leading(text: str, params: Params) -> str:
+    if "keep_chars" in params:
+        return text[: params["keep_chars"]]
+    return text.encode()[: params["keep_bytes"]].decode(errors="ignore")

@@ -1,0 +1,212 @@
+"""The methods that begin, copy, inspect and end sessions."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import fields, replace
+
+from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.server.services import Handler, Services, at_once
+from llmuxd.daemon.sessions.history import History, Preamble
+from llmuxd.daemon.sessions.session import Session
+from llmuxd.daemon.sessions.transcripts import Settings
+from llmuxd.daemon.turns.generation import ReplyOptions
+from llmuxd.daemon.turns.operation import Caller, Operation, Result
+from llmuxd.protocol.status import SessionInfo
+
+_SETTINGS = [setting.name for setting in fields(Settings)]
+_REMEMBERED_PROMPTS = 8
+_REMEMBERED_PROMPT_BYTES = 8192
+
+
+class LifecycleMethods:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._registry = services.registry
+        self._keeper = services.keeper
+        # Blank histories by uid and system prompt, so that opening the usual session needs no worker.
+        self._blanks: dict[tuple[int, str | None], History] = {}
+        self.handlers: dict[str, Handler] = {
+            "session.open": self.open,
+            "session.fork": self.fork,
+            "session.history": self.history,
+            "session.info": self.info,
+            "session.list": self.list,
+            "session.close": self.close,
+        }
+
+    def open(self, caller: Caller, params: Params) -> Result | Operation:
+        preamble = Preamble(
+            params.get("system") or None, self._services.tools(params), params.get("json_schema")
+        )
+        changes = {name: params[name] for name in _SETTINGS if name in params}
+        name = params.get("name")
+        if name is not None and (known := self._registry.named(caller.uid, name)):
+            return self._services.in_order(
+                caller, known, lambda: self._resume(known, params, preamble, changes)
+            )
+        session = self._registry.create(caller, name, Settings(**changes))
+        is_plain = preamble.tools is None and preamble.schema is None
+        blank = self._blanks.get((caller.uid, preamble.system)) if is_plain else None
+        if blank and name is None and "window" not in changes and session.charge.try_resize(blank.weight):
+            self._keeper.set_history(session, blank)
+            return self._opened(session, blank, resumed=False)
+
+        async def create() -> Result:
+            history = await self._services.workers.run(
+                preamble.size, self._start, preamble, History(), session.settings
+            )
+            if is_plain and preamble.size <= _REMEMBERED_PROMPT_BYTES:
+                if len(self._blanks) >= _REMEMBERED_PROMPTS:
+                    del self._blanks[next(iter(self._blanks))]
+                self._blanks[caller.uid, preamble.system] = history
+            await self._establish(session, history)
+            return self._opened(session, history, resumed=False)
+
+        return self._services.in_order(caller, session, lambda: self._or_remove(session, create))
+
+    def _start(self, preamble: Preamble, kept: History, settings: Settings) -> History:
+        """Checks that a preamble can be used, and puts `kept`'s messages after it. Runs on a text worker."""
+        window = self._services.windows.of(settings)
+        window.require(0, 0, preamble.size)
+        self._services.generator.grammar(ReplyOptions(schema=preamble.schema))
+        self._services.generator.grammar(ReplyOptions(tools=preamble.tools))
+        history = window.prompter.start(preamble, kept.messages, kept.first)
+        window.require(history.system_length, 1)
+        return history
+
+    async def _establish(self, session: Session, history: History) -> None:
+        self._keeper.make_room(session, history.weight)
+        await self._keeper.commit(session, history, None)
+
+    async def _or_remove(self, session: Session, create: Callable[[], Awaitable[Result]]) -> Result:
+        try:
+            return await create()
+        except Exception:
+            self._registry.remove(session, "refused")
+            raise
+
+    def _opened(self, session: Session, history: History, resumed: bool) -> Result:
+        if history.preamble or history.messages:
+            self._services.read_ahead.plan(session, history, top_up=False, next_turn_tokens=0)
+        return {"session": session.id, "resumed": resumed}
+
+    async def _resume(self, session: Session, params: Params, given: Preamble, changes: Params) -> Result:
+        old = history = await self._keeper.load(session)
+        settings = replace(session.settings, **changes)
+        wire_names = {"system": "system", "tools": "tools", "json_schema": "schema"}
+        differing = {
+            wire: name
+            for wire, name in wire_names.items()
+            if wire in params and getattr(given, name) != getattr(old.preamble, name)
+        }
+        if differing:
+            policy = params.get("on_mismatch", "error")
+            if policy == "error":
+                problem = "differs from the stored session's; set on_mismatch to reset or keep_history"
+                raise invalid(next(iter(differing)), problem, session=session.id)
+            preamble = replace(old.preamble, **{name: getattr(given, name) for name in differing.values()})
+            kept = old if policy == "keep_history" else History()
+            history = await self._services.workers.run(
+                preamble.size + kept.size, self._start, preamble, kept, settings
+            )
+            self._keeper.make_room(session, history.weight)
+            session.latest = None
+        if history is not old or settings != session.settings:
+            await self._keeper.commit(
+                session, history, session.receipt if history.messages else None, settings
+            )
+        return self._opened(session, history, resumed=True)
+
+    def _with_history(
+        self, caller: Caller, session: Session, use: Callable[[History], Awaitable[Result]]
+    ) -> Operation:
+        """Does not wait for running turns, which have changed nothing yet, but does for edits."""
+
+        async def load_then_use() -> Result:
+            return await use(await self._keeper.load(session))
+
+        if (history := session.history) is not None and len(session.turns) == len(session.operations):
+            return at_once(caller, lambda: use(history))
+        return self._services.in_order(caller, session, load_then_use)
+
+    def history(self, caller: Caller, params: Params) -> Operation:
+        async def show(history: History) -> Result:
+            return {"messages": history.to_wire()}
+
+        return self._with_history(caller, self._registry.get(caller, params["session"]), show)
+
+    def fork(self, caller: Caller, params: Params) -> Operation:
+        source = self._registry.get(caller, params["session"])
+        name = params.get("name")
+
+        async def copy(history: History) -> Result:
+            if name is not None and (taken := self._registry.named(caller.uid, name)):
+                raise invalid("name", "belongs to an open session", session=taken.id)
+            fork = self._registry.create(caller, name, source.settings)
+
+            async def create() -> Result:
+                await self._establish(fork, history)
+                if self._services.cache.disk is not None:
+                    self._services.cache.disk.copy_owner(source.owner, fork.owner)
+                return {"session": fork.id}
+
+            return await self._or_remove(fork, create)
+
+        return self._with_history(caller, source, copy)
+
+    def close(self, caller: Caller, params: Params) -> Result | Operation:
+        session = self._registry.get(caller, params["session"], or_operator=True)
+        disk = self._services.cache.disk
+
+        async def erase() -> Result:
+            await self._keeper.delete_transcript(session)
+            self._registry.remove(session, "closed")
+            return await self._erased()
+
+        if session.name is not None:
+            session.abort_turns()
+            return self._services.in_order(caller, session, erase)
+        has_files = disk is not None and disk.holds_for(session.owner)
+        self._registry.remove(session, "closed")
+        return at_once(caller, self._erased) if has_files else {}
+
+    async def _erased(self) -> Result:
+        await self._keeper.erased()
+        return {}
+
+    def info(self, caller: Caller, params: Params) -> Result:
+        return dict(self._describe(caller, self._registry.get(caller, params["session"])))
+
+    def list(self, caller: Caller, params: Params) -> Result:
+        visible = (session for session in self._registry if caller.is_operator or session.uid == caller.uid)
+        return {"sessions": [self._describe(caller, session) for session in visible]}
+
+    def _describe(self, caller: Caller, session: Session) -> SessionInfo:
+        error = session.last_error
+        if error and session.uid != caller.uid:
+            # The message may quote the owner's schema.
+            error = {"code": error["code"], "message": ""}
+        counters = session.counters
+        return {
+            "session": session.id,
+            "name": session.name,
+            "uid": session.uid,
+            "pid": session.opener.pid if session.opener else None,
+            "priority": session.settings.priority,
+            "state": session.states.state.value,
+            "tokens": session.token_count,
+            "window": self._services.window(session).tokens,
+            "residence": self._services.cache.residence(session.owner, session.token_count),
+            "idle_ms": 0
+            if session.operations
+            else int((asyncio.get_running_loop().time() - session.used_at) * 1000),
+            "waiting_turns": sum(not turn.begun for turn in session.turns),
+            "turns": counters["turns"],
+            "aborted_turns": counters["aborted_turns"],
+            "failed_turns": counters["failed_turns"],
+            "dropped_turns": counters["dropped_turns"],
+            "prompt_tokens": counters["prompt_tokens"],
+            "cached_tokens": counters["cached_tokens"],
+            "completion_tokens": counters["completion_tokens"],
+            "last_error": error,
+        }

@@ -1,0 +1,66 @@
+"""What the method handlers work with."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llmuxd.daemon.engine.vocabulary import Vocabulary
+from llmuxd.daemon.kv.cache import KvCache
+from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.sessions.keeper import Keeper
+from llmuxd.daemon.sessions.read_ahead import ReadAhead
+from llmuxd.daemon.sessions.registry import Registry
+from llmuxd.daemon.sessions.session import Session
+from llmuxd.daemon.sessions.window import Window, Windows
+from llmuxd.daemon.structured.tool_calls import normalise_tools
+from llmuxd.daemon.turns.choice import Chooser
+from llmuxd.daemon.turns.desk import TurnDesk
+from llmuxd.daemon.turns.generation import Generator
+from llmuxd.daemon.turns.operation import Caller, Operation, Result
+from llmuxd.daemon.workers import TextWorkers
+from llmuxd.protocol.limits import Limits
+
+Handler = Callable[[Caller, Params], Result | Operation]
+
+_MAX_WAITING_EDITS = 256
+
+
+@dataclass(frozen=True)
+class Services:
+    limits: Limits
+    takes_tools: bool
+    vocabulary: Vocabulary
+    windows: Windows
+    workers: TextWorkers
+    registry: Registry
+    keeper: Keeper
+    read_ahead: ReadAhead
+    cache: KvCache
+    desk: TurnDesk
+    generator: Generator
+    chooser: Chooser
+
+    def window(self, session: Session) -> Window:
+        return self.windows.of(session.settings)
+
+    def tools(self, params: Params) -> list[dict[str, Any]] | None:
+        if not params.get("tools"):
+            return None
+        if not self.takes_tools:
+            problem = (
+                "cannot be used: the model's chat template has no <tool_call> format; use a model such as "
+            )
+            raise invalid("tools", problem + "Granite or Qwen, or give a template with --chat-template")
+        return normalise_tools(params["tools"])
+
+    def in_order(self, caller: Caller, session: Session, work: Callable[[], Awaitable[Result]]) -> Operation:
+        """Runs `work` once the session's earlier operations have ended."""
+        if len(session.operations) >= _MAX_WAITING_EDITS:
+            raise self.desk.busy("too many requests are waiting on this session", limit=_MAX_WAITING_EDITS)
+        return self.registry.enqueue(session, Operation(caller, work))
+
+
+def at_once(caller: Caller, work: Callable[[], Awaitable[Result]]) -> Operation:
+    operation = Operation(caller, work)
+    operation.begin()
+    return operation

@@ -1,0 +1,231 @@
+"""The methods that run the model: chat, choose and generate, with cancel and tokenize."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import fields
+
+from llmuxd.daemon.engine.pickers import FreeWriter
+from llmuxd.daemon.engine.sampler import Sampling
+from llmuxd.daemon.scheduler.job import PRIORITIES
+from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.server.services import Handler, Services, at_once
+from llmuxd.daemon.sessions.history import History, Message, Preamble
+from llmuxd.daemon.sessions.session import LatestTurn, Session
+from llmuxd.daemon.sessions.states import State
+from llmuxd.daemon.sessions.transcripts import Receipt, Settings
+from llmuxd.daemon.sessions.window import Fit
+from llmuxd.daemon.tokens import Tokens, common_prefix
+from llmuxd.daemon.turns.choice import BranchPoint
+from llmuxd.daemon.turns.generation import Prompt, ReplyOptions
+from llmuxd.daemon.turns.operation import Caller, Operation, Result
+from llmuxd.daemon.turns.turn import Delivery, Turn
+
+_SAMPLING = [option.name for option in fields(Sampling)]
+# Memory for a token of a running turn: the prompt and the job's copy of it, or a piece of the reply.
+_PROMPT_TOKEN_BYTES = 8
+_REPLY_TOKEN_BYTES = 32
+
+
+def _delivery(params: Params, priority: str) -> Delivery:
+    rank = PRIORITIES[params.get("priority", priority)]
+    return Delivery(rank, params.get("timeout_ms"), params.get("stream"), params.get("notify", True))
+
+
+def _reply_options(params: Params, preamble: Preamble) -> ReplyOptions:
+    gbnf, schema = params.get("grammar"), params.get("json_schema")
+    choice = params.get("tool_choice", "auto")
+    if gbnf is not None and schema is not None:
+        raise invalid("grammar", "cannot be given together with json_schema")
+    if choice == "required" and (not preamble.tools or gbnf is not None or schema is not None):
+        raise invalid("tool_choice", "can be required only with tools, and with no json_schema or grammar")
+    if gbnf is None and schema is None and choice != "required":
+        schema = preamble.schema
+    is_formal = gbnf is not None or schema is not None
+    if is_formal and params.get("stop"):
+        raise invalid(
+            "stop", "cannot be used under a schema or grammar: it could cut the reply short of being valid"
+        )
+    tools = None if is_formal or choice == "none" else preamble.tools
+    sampling: Params = {"temperature": 0.0} if is_formal or tools else {}
+    sampling |= {name: params[name] for name in _SAMPLING if name in params}
+    max_tokens = params.get("max_tokens", ReplyOptions.max_tokens)
+    return ReplyOptions(
+        max_tokens, Sampling(**sampling), params.get("stop", []), schema, gbnf, tools, choice == "required"
+    )
+
+
+def _work_size(params: Params, text_bytes: int) -> int:
+    """How much there is to tokenize and compile. Schemas are many times more work than text."""
+    return text_bytes + 8 * (len(params.get("grammar", "")) + Preamble(schema=params.get("json_schema")).size)
+
+
+class TurnMethods:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._workers = services.workers
+        self._generator = services.generator
+        self._prompter = services.windows.prompter
+        self.handlers: dict[str, Handler] = {
+            "session.chat": self.chat,
+            "session.choose": self.choose,
+            "generate": self.generate,
+            "cancel": self.cancel,
+            "tokenize": self.tokenize,
+        }
+
+    def _in_session(
+        self, caller: Caller, params: Params, work: Callable[[Turn, Session, Params], Awaitable[Result]]
+    ) -> Turn:
+        services = self._services
+        session = services.registry.get(caller, params["session"])
+        limit = services.limits.waiting_turns_per_session
+        if len(session.turns) > limit:
+            raise services.desk.busy(f"{limit} turns are already waiting in this session", limit=limit)
+        turn = services.desk.create(
+            caller, _delivery(params, session.settings.priority), lambda turn: work(turn, session, params)
+        )
+        services.registry.enqueue(session, turn)
+        return turn
+
+    def _writer(self, options: ReplyOptions) -> tuple[FreeWriter, int]:
+        grammar = self._generator.grammar(options)
+        return self._generator.writer(options, grammar), grammar.weight if grammar else 0
+
+    def _hold(self, turn: Turn, prompt: Prompt, max_tokens: int, other_bytes: int) -> None:
+        reply_tokens = min(max_tokens, prompt.window - len(prompt.tokens))
+        size = _PROMPT_TOKEN_BYTES * len(prompt.tokens) + _REPLY_TOKEN_BYTES * reply_tokens
+        self._services.desk.hold(turn.charge, size + other_bytes)
+
+    def _prompt(self, session: Session, fit: Fit) -> Prompt:
+        self._services.read_ahead.cancel(session)
+        system_length = min(fit.base.system_length, common_prefix(fit.base.stem, fit.prompt))
+        return Prompt(fit.prompt, self._services.window(session).tokens, session.owner, system_length)
+
+    def chat(self, caller: Caller, params: Params) -> Turn:
+        return self._in_session(caller, params, self._chat)
+
+    async def _chat(self, turn: Turn, session: Session, params: Params) -> Result:
+        keeper = self._services.keeper
+        old = await keeper.load(session)
+        turn_id = params.get("turn_id")
+        if session.receipt and session.receipt.turn_id == turn_id:
+            turn.states.move(State.COMPLETING)
+            turn.say(session.receipt.reply["text"])
+            return session.receipt.reply
+        asked = (Message("user", params["text"]),) if "text" in params else ()
+        if not asked and (not old.messages or old.messages[-1].role == "assistant"):
+            raise invalid("text", "is required, unless the history ends with a user's or a tool's message")
+        options = _reply_options(params, old.preamble)
+        window = self._services.window(session)
+        room = window.reply_room(options.max_tokens)
+        keeper.make_room(session, old.weight + sum(message.weight for message in asked))
+        latest = session.latest = LatestTurn(turn.delivery.stream, asked, turn.progress)
+
+        def prepare() -> tuple[Fit, FreeWriter, int]:
+            return window.fit(old, asked, room), *self._writer(options)
+
+        size = _work_size(params, sum(message.size for message in asked))
+        fit, writer, grammar_bytes = await self._workers.run(size, prepare)
+        prompt = self._prompt(session, fit)
+        self._hold(turn, prompt, options.max_tokens, grammar_bytes)
+        written = await self._generator.write(turn, prompt, options, writer)
+        turn.states.move(State.COMPLETING)
+        reply = turn.reply(written.finish) | {
+            "tool_calls": written.tool_calls,
+            "dropped_turns": fit.dropped_turns,
+        }
+
+        def extend() -> History:
+            return self._prompter.extend(
+                fit.base, (*asked, self._generator.message(turn.progress.text, written))
+            )
+
+        history = await self._workers.run(0, extend)
+        await keeper.commit(session, history, session.receipt if turn_id is None else Receipt(turn_id, reply))
+        latest.committed = True
+        session.counters["dropped_turns"] += fit.dropped_turns
+        # The next turn is taken to be somewhat longer than this one.
+        next_turn_tokens = 2 * (len(fit.prompt) - len(fit.base.stem)) + room
+        self._services.read_ahead.plan(session, history, top_up=True, next_turn_tokens=next_turn_tokens)
+        return reply
+
+    def choose(self, caller: Caller, params: Params) -> Turn:
+        size = sum(len(option.encode()) for option in params["options"])
+        if size > self._services.limits.history_bytes:
+            raise invalid(
+                "options", "are too long together", asked=size, limit=self._services.limits.history_bytes
+            )
+        turn = self._in_session(caller, params, self._choose)
+        turn.aborted_extras = {"choice": None, "index": None, "probabilities": []}
+        return turn
+
+    async def _choose(self, turn: Turn, session: Session, params: Params) -> Result:
+        history = await self._services.keeper.load(session)
+        options, asked = params["options"], Message("user", params["text"])
+        window = self._services.window(session)
+
+        def prepare() -> tuple[Fit, list[BranchPoint]]:
+            points = self._services.chooser.branch_points(options)
+            return window.fit(history, [asked], max(len(point.path) for point in points) + 1), points
+
+        fit, points = await self._workers.run(asked.size + sum(map(len, options)), prepare)
+        prompt = self._prompt(session, fit)
+        self._hold(turn, prompt, 1, _PROMPT_TOKEN_BYTES * len(prompt.tokens))
+        probabilities = await self._services.chooser.probabilities(turn, prompt, points, len(options))
+        turn.states.move(State.COMPLETING)
+        index = max(range(len(options)), key=probabilities.__getitem__)
+        reply = turn.reply("stop")
+        choice = {"choice": options[index], "index": index, "probabilities": probabilities}
+        return choice | {name: reply[name] for name in ("usage", "timing")}
+
+    def generate(self, caller: Caller, params: Params) -> Turn:
+        if ("messages" in params) == ("prompt" in params):
+            raise invalid("messages", "or prompt is required, and only one of them")
+        if "prompt" in params and params.get("tools"):
+            raise invalid("tools", "need messages, since a raw prompt bypasses the chat template")
+        messages = [
+            Message(entry["role"], entry["text"], entry.get("tool_calls"))
+            for entry in params.get("messages", ())
+        ]
+        system = messages.pop(0).text if messages and messages[0].role == "system" else None
+        preamble = Preamble(system, self._services.tools(params))
+        options = _reply_options(params, preamble)
+        window = self._services.windows.of(Settings())
+        size = History(preamble, tuple(messages)).size + len(params.get("prompt", ""))
+        window.require(0, 0, size)
+
+        def prepare() -> tuple[Tokens, FreeWriter, int]:
+            vocabulary = self._services.vocabulary
+            if "prompt" not in params:
+                tokens = self._prompter.whole_prompt(preamble, messages)
+            elif not (tokens := vocabulary.with_bos(vocabulary.encode(params["prompt"]))):
+                raise invalid("prompt", "must not be empty")
+            window.require(len(tokens), window.reply_room(options.max_tokens))
+            return tokens, *self._writer(options)
+
+        async def work(turn: Turn) -> Result:
+            tokens, writer, grammar_bytes = await self._workers.run(_work_size(params, size), prepare)
+            prompt = Prompt(tokens, window.tokens)
+            self._hold(turn, prompt, options.max_tokens, grammar_bytes)
+            written = await self._generator.write(turn, prompt, options, writer)
+            turn.states.move(State.COMPLETING)
+            return turn.reply(written.finish) | {"tool_calls": written.tool_calls}
+
+        turn = self._services.desk.create(caller, _delivery(params, "normal"), work)
+        turn.begin()
+        return turn
+
+    def cancel(self, caller: Caller, params: Params) -> Result:
+        turns = [
+            turn
+            for turn in caller.operations
+            if isinstance(turn, Turn) and turn.delivery.stream == params["stream"]
+        ]
+        return {"aborted": sum(turn.abort() for turn in turns)}
+
+    def tokenize(self, caller: Caller, params: Params) -> Operation:
+        vocabulary, text = self._services.vocabulary, params["text"]
+
+        def encode() -> Result:
+            return {"tokens": vocabulary.encode(vocabulary.escape(text)).tolist()}
+
+        return at_once(caller, lambda: self._workers.run(len(text), encode))

@@ -1,0 +1,86 @@
+"""A conversation's content. Immutable, so a turn that fails has changed nothing, and a fork is free."""
+
+import json
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from llmuxd.daemon.tokens import Tokens, make_tokens
+
+_MESSAGE_OVERHEAD = 400
+# Decoded JSON takes about this many bytes of objects for a byte of text.
+_JSON_EXPANSION = 16
+
+
+def _json_size(value: object) -> int:
+    return len(json.dumps(value, ensure_ascii=False, default=repr).encode()) if value else 0
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """What the model is shown before any turn."""
+
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    schema: dict[str, Any] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.system or self.tools or self.schema is not None)
+
+    @cached_property
+    def size(self) -> int:
+        return len((self.system or "").encode()) + _json_size(self.tools) + _json_size(self.schema)
+
+    @cached_property
+    def weight(self) -> int:
+        return sys.getsizeof(self.system) + _JSON_EXPANSION * (
+            _json_size(self.tools) + _json_size(self.schema)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    text: str
+    tool_calls: list[dict[str, Any]] | None = None
+    tokens: "Tokens | None" = None  # a reply as the model wrote it; tokenizing its text could give others
+    size: int = field(init=False)
+    weight: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        calls = _json_size(self.tool_calls)
+        held = sys.getsizeof(self.text) + _JSON_EXPANSION * calls + 4 * len(self.tokens or ())
+        object.__setattr__(self, "size", len(self.text.encode()) + calls)
+        object.__setattr__(self, "weight", _MESSAGE_OVERHEAD + held)
+
+    def to_wire(self) -> dict[str, Any]:
+        calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
+        return {"role": self.role, "text": self.text} | calls
+
+
+@dataclass(frozen=True)
+class History:
+    preamble: Preamble = field(default_factory=Preamble)
+    messages: tuple[Message, ...] = ()
+    first: int = 0  # how many messages have left the window, which numbers the rest in the transcript
+    stem: Tokens = field(default_factory=make_tokens)  # the tokens that the next turn's prompt begins with
+    system_length: int = 0  # how many of them belong to the preamble
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes of text, as the history limit counts them."""
+        return self.preamble.size + sum(message.size for message in self.messages)
+
+    @cached_property
+    def weight(self) -> int:
+        """Bytes of memory."""
+        return self.preamble.weight + sum(message.weight for message in self.messages) + 4 * len(self.stem)
+
+    def turn_starts(self) -> list[int]:
+        """Where each turn begins: a turn is a user's message with all that answers it."""
+        return [index for index, message in enumerate(self.messages) if index == 0 or message.role == "user"]
+
+    def to_wire(self) -> list[dict[str, Any]]:
+        system = [] if self.preamble.system is None else [Message("system", self.preamble.system)]
+        return [message.to_wire() for message in (*system, *self.messages)]

@@ -1,0 +1,31 @@
+"""Session ids that rise across restarts without trusting the wall clock."""
+
+import time
+
+from llmuxd.daemon.state_dir import StoredCounters
+
+# Each start takes the next range, so one write covers a billion sessions and 2^53 lasts nine million starts.
+_RANGE = 10**9
+_COUNTER = "next_session_range"
+
+
+class SessionIds:
+    def __init__(self, counters: StoredCounters, highest_stored: int) -> None:
+        self._counters = counters
+        self._next = self._end = max(
+            counters.get(_COUNTER) or 0, highest_stored // _RANGE * _RANGE + _RANGE * bool(highest_stored)
+        )
+        if not self._reserve():
+            # With nowhere to write, the clock is all that can tell this run from the last such one.
+            self._next += time.time_ns() // 1000 % 2**52
+            self._end = self._next + _RANGE
+
+    def _reserve(self) -> bool:
+        self._end += _RANGE
+        return self._counters.set(_COUNTER, self._end)
+
+    def take(self) -> int:
+        self._next += 1
+        if self._next >= self._end:
+            self._reserve()
+        return self._next

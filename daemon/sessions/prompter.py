@@ -1,0 +1,131 @@
+"""Turns conversations into tokens through the chat template. Runs on the text workers."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llmuxd.daemon.engine.template import ChatTemplate
+from llmuxd.daemon.engine.vocabulary import BREAK, Vocabulary
+from llmuxd.daemon.sessions.history import History, Message, Preamble
+from llmuxd.daemon.structured.schema import schema_instruction
+from llmuxd.daemon.tokens import Tokens, common_prefix, make_tokens
+from llmuxd.protocol.errors import LlmuxdError
+
+# More lone surrogates, which no client can send. They mark places in the template's output.
+_NEXT_TEXT = "\udc81"
+_REPLY = re.compile("\udc82([0-9]+)\udc83([^\udc82\udc84]*)\udc84")
+_STRAY_MARKS = re.compile("\udc82[0-9]*\udc83?|[\udc81\udc83\udc84]")
+# Beyond this many messages, only the last few are rendered again.
+_SHORT_HISTORY = 8
+
+Render = Callable[[Preamble, Sequence[Message]], Tokens]
+
+
+class Prompter:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+        self._template = template
+        self._vocabulary = vocabulary
+        self._can_splice = self._splices_like_a_full_render()
+
+    def start(self, preamble: Preamble, messages: Sequence[Message] = (), first: int = 0) -> History:
+        """A history with its tokens worked out from scratch."""
+        blank = self._stem(preamble, ())
+        stem = self._stem(preamble, messages) if messages else blank
+        return History(preamble, tuple(messages), first, stem, common_prefix(blank, stem) if preamble else 0)
+
+    def extend(self, history: History, added: Sequence[Message]) -> History:
+        stem = self._splice(history, added, self._stem)
+        return History(
+            history.preamble, (*history.messages, *added), history.first, stem, history.system_length
+        )
+
+    def prompt(self, history: History, added: Sequence[Message]) -> Tokens:
+        """The tokens after which the model writes its reply to `added`."""
+        return self._splice(history, added, self.whole_prompt)
+
+    def whole_prompt(self, preamble: Preamble, messages: Sequence[Message]) -> Tokens:
+        return self._tokenize(self._render(preamble, messages, prompt_reply=True), messages)
+
+    def _stem(self, preamble: Preamble, messages: Sequence[Message]) -> Tokens:
+        if messages and messages[-1].role != "assistant":
+            return self._tokenize(self._render(preamble, messages, prompt_reply=False), messages)
+        role = "tool" if messages and messages[-1].tool_calls else "user"
+        text = self._render(preamble, messages, prompt_reply=False, next_role=role)
+        # A trailing space would join the next word's token.
+        return self._tokenize(text.partition(_NEXT_TEXT)[0].rstrip(" "), messages)
+
+    def _splice(self, history: History, added: Sequence[Message], render: Render) -> Tokens:
+        """Renders the last turns with and without `added`, and applies the difference to the known tokens."""
+        messages = history.messages
+        if self._can_splice and len(messages) > _SHORT_HISTORY:
+            start = next(
+                (index for index in range(len(messages) - 3, 0, -1) if messages[index].role == "user"), 0
+            )
+            before = self._stem(history.preamble, messages[start:])
+            after = render(history.preamble, (*messages[start:], *added))
+            same = common_prefix(before, after)
+            kept = len(history.stem) - (len(before) - same)
+            if kept > 0 and history.stem[kept:] == before[same:]:
+                return history.stem[:kept] + after[same:]
+        return render(history.preamble, (*messages, *added))
+
+    def _splices_like_a_full_render(self) -> bool:
+        """Not so for a template that numbers its turns, for one."""
+        self._can_splice = True
+        preamble = Preamble("rules")
+        roles = ("user", "assistant") * _SHORT_HISTORY
+        messages = [Message(role, f"text {index}") for index, role in enumerate((*roles, "user"))]
+        try:
+            spliced = self.prompt(self.start(preamble, messages[:-1]), messages[-1:])
+            return spliced == self.whole_prompt(preamble, messages)
+        except LlmuxdError:
+            return False
+
+    def _render(
+        self,
+        preamble: Preamble,
+        messages: Sequence[Message],
+        prompt_reply: bool,
+        next_role: str | None = None,
+    ) -> str:
+        entries = [self._entry(index, message) for index, message in enumerate(messages)]
+        instruction = None if preamble.schema is None else schema_instruction(preamble.schema)
+        if system := "\n\n".join(filter(None, (preamble.system, instruction))):
+            entries.insert(0, {"role": "system", "content": self._escape(system)})
+        if next_role:
+            entries.append({"role": next_role, "content": _NEXT_TEXT})
+        return self._template.render(entries, self._escape(preamble.tools), prompt_reply)
+
+    def _entry(self, index: int, message: Message) -> dict[str, Any]:
+        content = self._escape(message.text)
+        if message.tokens is not None:
+            return {"role": message.role, "content": f"\udc82{index}\udc83{content}\udc84"}
+        entry = {"role": message.role, "content": content}
+        if message.tool_calls:
+            entry["tool_calls"] = [
+                {"type": "function", "function": self._escape(call)} for call in message.tool_calls
+            ]
+        return entry
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._vocabulary.escape(value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list) else value
+
+    def _tokenize(self, text: str, messages: Sequence[Message]) -> Tokens:
+        """Puts back each reply's own tokens, unless the template has rewritten the reply."""
+        tokens = make_tokens()
+        position = 0
+        for reply in _REPLY.finditer(text):
+            message = messages[int(reply[1])]
+            if message.tokens is not None and reply[2].replace(BREAK, "") == message.text:
+                tokens += (
+                    self._encode(text[position : reply.start()], continues=position > 0) + message.tokens
+                )
+                position = reply.end()
+        return self._vocabulary.with_bos(tokens + self._encode(text[position:], continues=position > 0))
+
+    def _encode(self, text: str, continues: bool) -> Tokens:
+        return self._vocabulary.encode(_STRAY_MARKS.sub("", text), continues=continues)

@@ -1,0 +1,87 @@
+"""One conversation, and the queue that keeps its operations in order."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llmuxd.daemon.buffers import Charge
+from llmuxd.daemon.kv.owners import Kind, Owner
+from llmuxd.daemon.sessions.history import History, Message
+from llmuxd.daemon.sessions.states import StateMachine
+from llmuxd.daemon.sessions.transcripts import Receipt, Settings
+from llmuxd.daemon.turns.operation import Caller, Operation
+from llmuxd.daemon.turns.turn import Progress, Turn
+from llmuxd.protocol.errors import LlmuxdError
+from llmuxd.protocol.status import Failure
+
+
+@dataclass(slots=True)
+class LatestTurn:
+    """What `keep_chars` needs to know of the session's latest turn."""
+
+    stream: int | None
+    asked: tuple[Message, ...]
+    progress: Progress
+    committed: bool = False
+
+
+class Session:
+    def __init__(self, id: int, uid: int, name: str | None, settings: Settings, charge: Charge) -> None:
+        self.id = id
+        self.uid = uid
+        self.name = name
+        self.settings = settings
+        self.charge = charge
+        self.owner = Owner(Kind.SESSION if name is None else Kind.NAMED, id)
+        self.opener: Caller | None = None
+        self.history: History | None = None  # a named session's is loaded when it is needed
+        self.token_count = 0
+        self.receipt: Receipt | None = None
+        self.latest: LatestTurn | None = None
+        self.states = StateMachine()
+        self.counters: Counter[str] = Counter()
+        self.last_error: Failure | None = None
+        self.operations: deque[Operation] = deque()  # the first is running
+        self.used_at = asyncio.get_running_loop().time()
+        self.idle_timer: asyncio.TimerHandle | None = None
+        self.closed = False
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [operation for operation in self.operations if isinstance(operation, Turn)]
+
+    def enqueue(self, operation: Operation, on_idle: Callable[["Session"], None]) -> None:
+        def on_finish(_: Operation) -> None:
+            self.operations.remove(operation)
+            self.used_at = asyncio.get_running_loop().time()
+            if isinstance(operation, Turn):
+                self._count(operation)
+            if not self.operations:
+                on_idle(self)
+            elif not self.operations[0].begun:
+                self.operations[0].begin()
+
+        if isinstance(operation, Turn):
+            operation.states = self.states
+        operation.on_finish.append(on_finish)
+        self.operations.append(operation)
+        if len(self.operations) == 1:
+            operation.begin()
+
+    def abort_turns(self) -> int:
+        # Last first, or each one's end would start the next.
+        return sum(turn.abort() for turn in reversed(self.turns))
+
+    def _count(self, turn: Turn) -> None:
+        answer, progress = turn.answer, turn.progress
+        if isinstance(answer, LlmuxdError):
+            self.last_error = {"code": answer.code, "message": answer.message}
+            self.counters["failed_turns"] += 1
+        elif answer:
+            self.counters["aborted_turns" if answer.get("finish") == "aborted" else "turns"] += 1
+        self.counters.update(
+            prompt_tokens=progress.prompt_tokens,
+            cached_tokens=progress.cached_tokens,
+            completion_tokens=len(progress.tokens),
+        )

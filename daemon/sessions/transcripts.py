@@ -1,0 +1,189 @@
+"""Named sessions in SQLite. These methods block, so they run on the transcript thread."""
+
+import contextlib
+import json
+import os
+import sqlite3
+import struct
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llmuxd.daemon.sessions.history import History, Message, Preamble
+from llmuxd.daemon.state_dir import open_private
+from llmuxd.daemon.tokens import make_tokens
+from llmuxd.protocol.errors import Code, LlmuxdError
+
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE sessions (
+    id INTEGER PRIMARY KEY, uid INTEGER NOT NULL, name TEXT NOT NULL, settings TEXT NOT NULL,
+    tokens INTEGER NOT NULL, receipt TEXT, UNIQUE (uid, name));
+CREATE TABLE preambles (session INTEGER PRIMARY KEY, system TEXT, tools TEXT, schema TEXT);
+CREATE TABLE messages (
+    session INTEGER NOT NULL, number INTEGER NOT NULL, role TEXT NOT NULL, text TEXT NOT NULL,
+    tool_calls TEXT, tokens BLOB, model BLOB, PRIMARY KEY (session, number)) WITHOUT ROWID;
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class Settings:
+    priority: str = "normal"
+    window: int | None = None
+    idle_timeout_ms: int | None = None
+    on_overflow: str = "drop_oldest"
+
+
+class Receipt(NamedTuple):
+    """The latest turn that had a `turn_id`, so that a retry gets the same reply."""
+
+    turn_id: str | int
+    reply: dict[str, Any]
+
+
+class Record(NamedTuple):
+    id: int
+    uid: int
+    name: str
+    settings: Settings
+    tokens: int
+
+
+class Transcript(NamedTuple):
+    preamble: Preamble
+    messages: list[Message]
+    first: int
+    receipt: Receipt | None
+
+
+def _to_json(value: object) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _from_json(text: str | None) -> Any:
+    return None if text is None else json.loads(text)
+
+
+class TranscriptStore:
+    def __init__(self, path: Path, model: bytes) -> None:
+        self._path = path
+        self._model = model
+        self._db: sqlite3.Connection | None = None
+        self.problem = "the state directory cannot be used"
+        self.is_newer = False
+
+    def open(self) -> list[Record]:
+        """Lists the stored sessions. If the store is unusable it is left as it is, and `problem` says why."""
+        try:
+            if not self._path.exists():
+                os.close(open_private(str(self._path), os.O_CREAT | os.O_WRONLY))
+            db = sqlite3.connect(self._path, check_same_thread=False, timeout=1)
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                db.close()
+                self.is_newer = True
+                self.problem = (
+                    f"{self._path} has format {version}, from a newer llmuxd; this one reads {FORMAT_VERSION}"
+                )
+                return []
+            # A rollback journal, unlike a write-ahead log, keeps no copy of erased text.
+            for pragma in (
+                "journal_mode = TRUNCATE",
+                "synchronous = FULL",
+                "secure_delete = ON",
+                "cache_size = -256",
+            ):
+                db.execute(f"PRAGMA {pragma}")
+            if version == 0:
+                db.execute("PRAGMA auto_vacuum = FULL")
+                db.executescript(_SCHEMA)
+            rows = db.execute("SELECT id, uid, name, settings, tokens FROM sessions").fetchall()
+            records = [Record(*row[:3], Settings(**json.loads(row[3])), row[4]) for row in rows]  # type: ignore[call-arg]
+        except (OSError, sqlite3.Error, ValueError, TypeError) as error:
+            self.problem = f"{self._path} cannot be used: {error}"
+            return []
+        self._db, self.problem = db, ""
+        return records
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        if self._db is None:
+            raise LlmuxdError(Code.STORAGE, f"named sessions are unavailable: {self.problem}")
+        try:
+            with self._db:
+                yield self._db
+        except (sqlite3.Error, ValueError, TypeError, struct.error) as error:
+            # Only SQLite's operational messages are sure to quote no stored text.
+            is_plain = isinstance(error, sqlite3.DatabaseError) and "decode" not in str(error)
+            reason = str(error) if is_plain else "the transcript is damaged"
+            raise LlmuxdError(
+                Code.STORAGE, f"the session store failed: {reason}", full="is full" in reason
+            ) from None
+
+    def load(self, session: int) -> Transcript:
+        with self._transaction() as db:
+            query = "SELECT system, tools, schema, receipt FROM preambles JOIN sessions ON id = session"
+            query += " WHERE id = ?"
+            system, tools, schema, receipt = db.execute(query, (session,)).fetchone()
+            query = "SELECT number, role, text, tool_calls, tokens, model FROM messages"
+            query += " WHERE session = ? ORDER BY number"
+            rows = db.execute(query, (session,)).fetchall()
+            return Transcript(
+                Preamble(system, _from_json(tools), _from_json(schema)),
+                [self._message(*row[1:]) for row in rows],
+                rows[0][0] if rows else 0,
+                Receipt(*_from_json(receipt)) if receipt else None,
+            )
+
+    def _message(
+        self, role: str, text: str, calls: str | None, packed: bytes | None, model: bytes | None
+    ) -> Message:
+        # Another model's token ids mean nothing to this one; the text is tokenized again.
+        if packed is None or model != self._model:
+            return Message(role, text, _from_json(calls))
+        return Message(
+            role, text, _from_json(calls), make_tokens(struct.unpack(f"<{len(packed) // 4}i", packed))
+        )
+
+    def save(self, record: Record, old: History | None, new: History, receipt: Receipt | None) -> None:
+        """Durably replaces `old` by `new`, writing only what differs."""
+        unchanged = 0
+        if old and old.first <= new.first:
+            for before, after in zip(old.messages[new.first - old.first :], new.messages, strict=False):
+                if before is not after:
+                    break
+                unchanged += 1
+        with self._transaction() as db:
+            row = (*record[:3], _to_json(asdict(record.settings)), record.tokens, _to_json(receipt))
+            db.execute("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?)", row)
+            if old is None or old.preamble is not new.preamble:
+                shown = (
+                    record.id,
+                    new.preamble.system,
+                    _to_json(new.preamble.tools),
+                    _to_json(new.preamble.schema),
+                )
+                db.execute("INSERT OR REPLACE INTO preambles VALUES (?, ?, ?, ?)", shown)
+            kept = (record.id, new.first, new.first + unchanged)
+            db.execute("DELETE FROM messages WHERE session = ? AND (number < ? OR number >= ?)", kept)
+            for number, message in enumerate(new.messages[unchanged:], new.first + unchanged):
+                tokens = message.tokens
+                packed = None if tokens is None else struct.pack(f"<{len(tokens)}i", *tokens)
+                fields = (
+                    message.role,
+                    message.text,
+                    _to_json(message.tool_calls),
+                    packed,
+                    None if tokens is None else self._model,
+                )
+                db.execute("INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?)", (record.id, number, *fields))
+
+    def delete(self, session: int) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM messages WHERE session = ?", (session,))
+            db.execute("DELETE FROM preambles WHERE session = ?", (session,))
+            db.execute("DELETE FROM sessions WHERE id = ?", (session,))

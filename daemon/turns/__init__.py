@@ -1,0 +1,1 @@
+"""Requests that take time, from arrival to their one response."""
