@@ -1,0 +1,131 @@
+"""`llmuxctl pull`, with a store of its own and a stand-in for the hub on a loopback port."""
+
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from llmuxd.daemon.model_store import default_model, models_directory
+from llmuxd.protocol.limits import MIB
+from llmuxd.tools.pull.catalog import RECIPES, best_fitting
+from llmuxd.tools.pull.fetch import pull_recipe
+from support.daemon import wait_until
+
+GGUF = b"GGUF" + bytes(range(256)) * 400
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests += 1
+        body = {"model.gguf": GGUF, "page.gguf": b"<html>"}.get(self.path.rpartition("/")[2], b"")
+        self.send_response(200 if body else 404)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        body = self.do_HEAD()
+        self.wfile.write(body[:1000])
+        self.server.half_sent |= bool(body)
+        if body:
+            self.server.may_finish.wait(60)
+        self.wfile.write(body[1000:])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests, server.half_sent, server.may_finish = 0, False, threading.Event()
+    server.may_finish.set()
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    monkeypatch.setenv("LLMUXD_MODELS", str(tmp_path / "models"))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def command(*arguments, prelude=""):
+    program = f"import sys; {prelude}from llmuxd.tools.ctl.main import main; sys.exit(main())"
+    return [sys.executable, "-c", program, "pull", *arguments]
+
+
+def pull(*arguments, prelude=""):
+    return subprocess.run(command(*arguments, prelude=prelude), capture_output=True, text=True)
+
+
+def put_in_store(name):
+    path = models_directory() / RECIPES[name].file_name
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(GGUF)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("mib", "name"), [(16000, "granite"), (400, "granite"), (320, "smollm2"), (200, "smollm2-q4")]
+)
+def test_the_best_model_that_fits_is_chosen(mib, name):
+    assert best_fitting(mib * MIB).name == name
+
+
+def test_a_pulled_model_needs_no_network_and_the_last_is_the_default(hub):
+    smol, granite = put_in_store("smollm2"), put_in_store("granite")
+    assert default_model() is None
+    assert pull("--memory", "320M").stdout == f"{smol}\n"
+    assert default_model() == smol
+    assert json.loads(pull("Granite", "--json").stdout) == {"path": str(granite), "bytes": len(GGUF)}
+    assert pull_recipe(RECIPES["smollm2"]) == smol  # as the tests do
+    assert default_model() == granite
+    assert hub.requests == 0
+    granite.unlink()
+    assert default_model() is None
+
+
+def test_a_killed_pull_leaves_no_model_and_the_next_finishes(hub):
+    hub.may_finish.clear()
+    with subprocess.Popen(command("someone/some-model", "q4/model.gguf"), stderr=subprocess.DEVNULL) as first:
+        wait_until(lambda: hub.half_sent)
+        first.kill()
+    hub.may_finish.set()
+    target = models_directory() / "someone/some-model/q4/model.gguf"
+    assert not target.exists() and default_model() is None
+    assert pull("someone/some-model", "q4/model.gguf").stdout == f"{target}\n"
+    assert default_model().read_bytes() == GGUF
+    assert os.listdir(target.parent) == ["model.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["llama"], "granite, smollm2, smollm2-q4"),
+        (["--memory", "100M"], "no model fits in 100 MiB"),
+        (["../up", "model.gguf"], "OWNER/NAME"),
+        (["a/b", "../../model.gguf"], "not the name of a .gguf file"),
+        (["a/b", "missing.gguf"], "cannot download missing.gguf from a/b"),
+        (["a/b", "page.gguf"], "not a GGUF file"),
+    ],
+)
+def test_a_failure_is_named_and_keeps_the_default(hub, arguments, cause):
+    smol = put_in_store("smollm2")
+    pull("smollm2")
+    failed = pull(*arguments)
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert cause in failed.stderr and "Traceback" not in failed.stderr
+    assert default_model() == smol
+
+
+def test_a_missing_extra_is_answered_with_the_command_that_installs_it(hub):
+    failed = pull("smollm2", prelude="sys.modules['huggingface_hub'] = None; ")
+    assert failed.returncode == 1
+    assert f"{sys.executable} -m pip install gguf huggingface_hub" in failed.stderr
