@@ -1,6 +1,5 @@
 """Loads the model in the way that makes the most of the memory budget."""
 
-import ctypes
 import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from pathlib import Path
 from llmuxd.board.cpu import usable_cores
 from llmuxd.board.memory import default_budget, process_memory
 from llmuxd.daemon import memory_plan
+from llmuxd.daemon.allocator import return_free_pages
 from llmuxd.daemon.config import Config, least_buffer_bytes
 from llmuxd.daemon.engine import probe
 from llmuxd.daemon.engine.context import Context, ContextShape
@@ -23,9 +23,8 @@ from llmuxd.protocol.limits import MIB
 
 _MAX_DEFAULT_THREADS = 8
 _MAX_POOL_TOKENS = 32_768  # beyond this, the engine's scans of its cells begin to cost
-_SEQUENCE_SHARE = 0.03  # of the budget, for the two logit rows that each engine sequence takes
+_SEQUENCE_SHARE = 0.02  # of the budget, for the two logit rows that each engine sequence takes
 _Q8_0_SHARE = 17 / 32  # of the size of F16
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,6 @@ def load(config: Config) -> Loaded:
     path = config.model or default_model()
     if path is None:
         raise StartupError("there is no model: run `llmuxctl pull` to fetch one, or give --model FILE")
-    _tame_allocator()
     budget = config.memory or default_budget()
     shape, needs, repack = _rehearse(path, config, budget)
     with ThreadPoolExecutor(1) as hasher:
@@ -56,6 +54,7 @@ def load(config: Config) -> Loaded:
     template = ChatTemplate(_template_source(config, model), vocabulary.bos_text, vocabulary.eos_text)
     alignment = math.gcd(4096, *probe.kv_addresses(model, shape).values())
     gc.collect()
+    return_free_pages()
     # The rehearsal's estimates of the program and the weights can now be replaced by what they took.
     needs = replace(needs, weights=model.weight_bytes, program=process_memory()[0] - model.weight_bytes)
     plan = _require_fit(config, _plan(config, budget, needs))
@@ -71,13 +70,6 @@ def load(config: Config) -> Loaded:
     )
 
 
-def _tame_allocator() -> None:
-    """glibc would keep a heap for each thread, and hold on to large freed blocks. musl does neither."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
-
-
 def _rehearse(path: Path, config: Config, budget: int) -> tuple[ContextShape, Needs, bool]:
     """Chooses the context's shape and whether to repack, without allocating weights or KV."""
     model = probe.dry_run_model(path)
@@ -85,18 +77,18 @@ def _rehearse(path: Path, config: Config, budget: int) -> tuple[ContextShape, Ne
         raise StartupError(
             f"context is {config.context}, but the model was trained for {model.trained_context} tokens"
         )
-    sequences = min(64, max(8, int(min(budget, 512 * MIB) * _SEQUENCE_SHARE) // (8 * model.vocab_size)))
+    sequences = min(64, max(10, int(min(budget, 512 * MIB) * _SEQUENCE_SHARE) // (8 * model.vocab_size)))
     threads = config.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
     kv_type = "f16" if config.kv_type == "auto" else config.kv_type
-    shape = ContextShape(
-        _pool_bounds(config)[1], sequences if model.can_cut else min(sequences, 12), kv_type, threads
-    )
-    program = process_memory()[0]
+    shape = ContextShape(POOL_STEP, sequences if model.can_cut else min(sequences, 12), kv_type, threads)
     footprint = probe.measure_footprint(model, shape)
+    return_free_pages()
+    program = process_memory()[0]
     needs = Needs(
         program=program,
         weights=footprint.weight_bytes,
         compute=footprint.compute_bytes + footprint.output_bytes,
+        compute_per_token=footprint.compute_token_bytes,
         recurrent_state=footprint.state_bytes,
         token=footprint.token_bytes,
         vocab_size=model.vocab_size,
@@ -104,6 +96,7 @@ def _rehearse(path: Path, config: Config, budget: int) -> tuple[ContextShape, Ne
         uses_disk=model.can_cut and config.limits.kv_disk_bytes > 0,
     )
     model.close()
+    return_free_pages()
     # Q8_0 KV reads prompts a third slower, so it is only for when F16 cannot be had at all.
     if config.kv_type == "auto" and not _plan(config, budget, needs).fits:
         shape, needs = (

@@ -31,6 +31,7 @@ class Needs:
     program: int  # the interpreter, the libraries and the vocabulary
     weights: int
     compute: int
+    compute_per_token: int  # the attention mask grows with the pool
     recurrent_state: int
     token: int  # KV for one token
     vocab_size: int
@@ -61,7 +62,7 @@ class MemoryPlan:
         return {
             "program and vocabulary": needs.program,
             "weights": needs.weights,
-            "compute and output": needs.compute,
+            "compute and output": needs.compute + self.pool_tokens * needs.compute_per_token,
             "KV pool": self.pool_tokens * needs.token + needs.recurrent_state,
             "KV staging": self.staging_slots * slot_bytes(self.block_bytes),
             "histories and sockets": limits.buffer_bytes + bookkeeping,

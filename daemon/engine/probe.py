@@ -12,6 +12,8 @@ from llmuxd.daemon.engine.step import Feed, Step
 from llmuxd.daemon.tokens import make_tokens
 from llmuxd.protocol.limits import MIB
 
+_FEW_CELLS, _MANY_CELLS = 256, 32_768
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -20,6 +22,7 @@ class Footprint:
     token_bytes: int  # KV for one token
     state_bytes: int  # recurrent state, for all sequences
     compute_bytes: int
+    compute_token_bytes: int
     output_bytes: int
 
 
@@ -30,22 +33,30 @@ def dry_run_model(path: Path) -> Model:
 
 def measure_footprint(model: Model, shape: ContextShape) -> Footprint:
     """What the engine would allocate for a model from `dry_run_model`. Only its log tells."""
-    Context(model, shape).close()
-    log = "".join(size_lines)
-
-    def total(pattern: str) -> int:
-        # Each figure is rounded to 0.01 MiB.
-        return int(sum(float(size) + 0.005 for size in re.findall(pattern + r" = +([\d.]+) MiB", log)) * MIB)
-
+    is_repacked = any("REPACK" in line for line in size_lines)
+    small, large = (_context_log(model, replace(shape, cells=cells)) for cells in (_FEW_CELLS, _MANY_CELLS))
+    least_compute, most_compute = (_total(log, "compute buffer size") for log in (small, large))
     embedding_bytes = model.vocab_size * model.embedding_size * 17 // 16  # at Q8_0, the widest repacked type
     return Footprint(
         weight_bytes=model.weight_bytes,
-        repack_bytes=embedding_bytes if "REPACK" in log else 0,
-        token_bytes=total("llama_kv_cache: size") // shape.cells,
-        state_bytes=total("llama_memory_recurrent: size"),
-        compute_bytes=total("compute buffer size"),
-        output_bytes=total("output buffer size"),
+        repack_bytes=embedding_bytes if is_repacked else 0,
+        token_bytes=_total(large, "llama_kv_cache: size") // _MANY_CELLS,
+        state_bytes=_total(large, "llama_memory_recurrent: size"),
+        compute_bytes=least_compute,
+        compute_token_bytes=(most_compute - least_compute) // (_MANY_CELLS - _FEW_CELLS),
+        output_bytes=_total(large, "output buffer size"),
     )
+
+
+def _context_log(model: Model, shape: ContextShape) -> str:
+    size_lines.clear()
+    Context(model, shape).close()
+    return "".join(size_lines)
+
+
+def _total(log: str, label: str) -> int:
+    # Each figure is rounded to 0.01 MiB.
+    return int(sum(float(size) + 0.005 for size in re.findall(label + r" = +([\d.]+) MiB", log)) * MIB)
 
 
 def kv_addresses(model: Model, shape: ContextShape) -> dict[str, int]:
@@ -62,7 +73,7 @@ def kv_addresses(model: Model, shape: ContextShape) -> dict[str, int]:
         return False
 
     callback = llama.ggml_backend_sched_eval_callback(on_node)
-    context = Context(model, replace(shape, cells=256, sequences=2, threads=1), callback)
+    context = Context(model, replace(shape, cells=_FEW_CELLS, sequences=2, threads=1), callback)
     context.run(Step([], [Feed(0, 0, make_tokens([0]), make_tokens(), None)], threads=1))
     context.close()
     return addresses
