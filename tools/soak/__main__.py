@@ -1,0 +1,5 @@
+import sys
+
+from llmuxd.tools.soak.command import main
+
+sys.exit(main())
