@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from llmuxd.daemon.config import Config
 from llmuxd.tools.bundle.install_service import Systemd
 from support.programs import require_program
 
 TEMPLATES = Path(__file__).parents[2] / "systemd"
 SETTINGS = {
-    "plain": {},
-    "serial": {"serial": "/dev/ttyPS1"},
-    "adapter": {"serial": "/dev/ttyUSB0"},
-    "odd paths": {"model": "/mnt/SD card/100%.gguf", "state_dir": "/mnt/SD card/llmuxd"},
+    "plain": Config(),
+    "serial": Config(serial=Path("/dev/ttyPS1")),
+    "adapter": Config(serial=Path("/dev/ttyUSB0")),
+    "odd paths": Config(model=Path("/mnt/SD card/100%.gguf"), state_dir=Path("/mnt/SD card/llmuxd")),
 }
 
 
@@ -50,7 +51,7 @@ def test_the_serial_drop_in_opens_only_the_named_port_and_leaves_with_it(tmp_pat
         assert [line for line in drop_in.read_text().splitlines() if "Allow" in line] == [
             f"DeviceAllow={allowed} rw"
         ]
-    Systemd(tmp_path).write_files(TEMPLATES, tmp_path, {})
+    Systemd(tmp_path).write_files(TEMPLATES, tmp_path, Config())
     assert not drop_in.exists()
 
 

@@ -1,6 +1,7 @@
 """What can be checked of a bundle without an ARM toolchain. tests/emulated builds and installs real ones."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from llmuxd.daemon.config import load_config
+from llmuxd.protocol.limits import MIB
 from llmuxd.tools.bundle import targets
 from llmuxd.tools.bundle.errors import BundleError
-from llmuxd.tools.bundle.install_files import Program, read_settings, with_settings, write_file
+from llmuxd.tools.bundle.install_files import Program, with_settings, write_file
 from llmuxd.tools.bundle.install_service import BusyBox
 from llmuxd.tools.bundle.pack import lay_out_portable_part
 from llmuxd.tools.bundle.targets import TARGETS, check_cpu
@@ -76,24 +79,32 @@ def test_the_installer_names_what_the_boards_python_lacks(bundle, tmp_path):
     assert "python9 was not found" in install_sh(tmp_path, PYTHON="python9").stderr
 
 
-def test_settings_replace_their_examples(bundle):
+def as_the_daemon_reads(text, directory):
+    write_file(directory / "llmuxd.conf", text)
+    return load_config(["--config", str(directory / "llmuxd.conf")])
+
+
+def test_settings_replace_their_examples(bundle, tmp_path):
     example = (bundle / "service/llmuxd.conf").read_text()
-    settings = {"memory": "401M", "serial": "/dev/ttyS0", "model": "/mnt/100% \\1.gguf"}
-    config = with_settings(example, settings)
-    assert read_settings(config) == settings
-    assert len(config.splitlines()) == len(example.splitlines())
+    text = with_settings(example, {"memory": "401M", "serial": "/dev/ttyS0", "model": "/mnt/100% \\1.gguf"})
+    config = as_the_daemon_reads(text, tmp_path)
+    assert config.given == {"memory", "serial", "model"}
+    assert (config.memory, config.model) == (401 * MIB, Path("/mnt/100% \\1.gguf"))
+    assert len(text.splitlines()) == len(example.splitlines())
 
 
-def test_settings_replace_keys_however_they_were_written_and_keep_the_rest():
-    config = "[llmuxd]\r\n#memory = 1M\r\n# mine\r\nMemory: 300M\r\nstate-dir=/a\r\nthreads = 1"
-    changed = with_settings(config, {"memory": "200M", "state_dir": "/b", "serial": "/dev/ttyS0"})
-    assert read_settings(changed) == {
-        "memory": "200M",
-        "state_dir": "/b",
-        "threads": "1",
-        "serial": "/dev/ttyS0",
-    }
-    assert "# mine" in changed
+def test_every_example_is_a_valid_setting(bundle, tmp_path):
+    example = (bundle / "service/llmuxd.conf").read_text()
+    uncommented, count = re.subn(r"^#(?=\w+ =)", "", example, flags=re.MULTILINE)
+    assert len(as_the_daemon_reads(uncommented, tmp_path).given) == count > 0
+
+
+def test_settings_replace_keys_however_they_were_written_and_keep_the_rest(tmp_path):
+    old = "[llmuxd]\r\n#memory = 1M\r\n# mine\r\n  Memory: 300M\r\nstate-dir=/a\r\nthreads = 1"
+    text = with_settings(old, {"memory": "200M", "state_dir": "/b", "serial": "/dev/ttyS0"})
+    config = as_the_daemon_reads(text, tmp_path)
+    assert (config.memory, config.state_dir, config.threads) == (200 * MIB, Path("/b"), 1)
+    assert config.serial == Path("/dev/ttyS0") and "# mine" in text
 
 
 def test_a_rewritten_file_keeps_its_mode_and_the_link_to_it(tmp_path):

@@ -1,7 +1,6 @@
 """Installs, upgrades or removes llmuxd on the board. An upgrade keeps the configuration and the sessions."""
 
 import argparse
-import configparser
 import os
 import pwd
 import shutil
@@ -12,9 +11,11 @@ from pathlib import Path
 
 from llmuxd.board.kernel_files import ROOT
 from llmuxd.board.memory import default_budget
+from llmuxd.daemon.config import Config, load_config
+from llmuxd.daemon.startup_error import StartupError
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.bundle.errors import BundleError
-from llmuxd.tools.bundle.install_files import Program, read_settings, with_settings, write_file
+from llmuxd.tools.bundle.install_files import Program, with_settings, write_file
 from llmuxd.tools.bundle.install_service import DEFAULT_STATE_DIR, USER, running_init
 from llmuxd.tools.bundle.targets import check_cpu
 
@@ -49,7 +50,7 @@ def main(bundle: str, words: Sequence[str]) -> int:
             _uninstall()
         else:
             _install(Path(bundle), arguments.prefix and Path(arguments.prefix), settings)
-    except (BundleError, OSError, configparser.Error) as error:
+    except (BundleError, OSError, StartupError) as error:
         print(f"install.sh: {error}", file=sys.stderr)
         return 1
     return 0
@@ -58,36 +59,38 @@ def main(bundle: str, words: Sequence[str]) -> int:
 def _install(bundle: Path, prefix: Path | None, given: Mapping[str, str]) -> None:
     target = (bundle / "target.txt").read_text().strip()
     check_cpu(target)
-    _check_native_code_loads(bundle)
+    _check_daemon_loads(bundle)
     _require_root()
 
     previous = Program.installed(ROOT)
     program = Program(prefix, ROOT) if prefix else previous or Program(_DEFAULT_PREFIX, ROOT)
-    config = _read_config(_CONFIG if _CONFIG.exists() else bundle / "service/llmuxd.conf")
-    settings = read_settings(config) | dict(given)
+    source = _CONFIG if _CONFIG.exists() else bundle / "service/llmuxd.conf"
+    flags = (f"--{key.replace('_', '-')}={value}" for key, value in given.items())
+    config = load_config([f"--config={source}", *flags])
     init = running_init(ROOT)
     init.add_user(bundle / "service")
-    _check_paths(program, settings)
+    _check_paths(program, config)
 
     print(f"Installing into {program.directory}", flush=True)
     program.stage(bundle, target)
     init.stop()
-    # Measured now that no daemon runs, and written down so that the order of start-up cannot change it.
-    settings.setdefault("memory", f"{default_budget() // MIB}M")
-    changes = {key: value for key, value in settings.items() if read_settings(config).get(key) != value}
-    if changes or not _CONFIG.exists():
-        write_file(_CONFIG, with_settings(config, changes))
-    _make_state_directory(Path(settings.get("state_dir", DEFAULT_STATE_DIR)))
+    changes = dict(given)
+    if config.memory is None:
+        # Measured now that no daemon runs, and written down so that the order of start-up cannot change it.
+        changes["memory"] = f"{default_budget() // MIB}M"
+    if changes:
+        write_file(_CONFIG, with_settings(source.read_text("utf-8-sig"), changes))
+        print(f"Set in {_CONFIG}:", *(f"{key} = {value}" for key, value in changes.items()), sep="\n  ")
+    _make_state_directory(config.state_dir or DEFAULT_STATE_DIR)
     if previous and previous.directory != program.directory:
         # This may be the bundle that we run from, so from here on only the new copy is read.
         previous.remove()
     program.switch_to_staged()
-    init.write_files(program.directory / "service", program.directory, settings)
+    init.write_files(program.directory / "service", program.directory, config)
     init.enable()
     os.sync()
 
-    print(f"{_CONFIG} has memory = {settings['memory']}")
-    if "model" not in settings:
+    if not config.model:
         print(f"To start serving, copy a model here and run: {program.directory}/install.sh --model FILE")
         return
     try:
@@ -117,48 +120,48 @@ def _require_root() -> None:
         raise BundleError("run this as root")
 
 
-def _read_config(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-
-
-def _check_native_code_loads(bundle: Path) -> None:
+def _check_daemon_loads(bundle: Path) -> None:
     """In another process, since a library built for another C library may crash instead of failing."""
-    script = "import sys; sys.path.insert(0, sys.argv[1]); import psutil, llama_cpp.llama_cpp"
+    script = "import sys; sys.path.insert(0, sys.argv[1]); import psutil, llmuxd.daemon.service"
     command = [sys.executable, "-I", "-B", "-c", script, str(bundle / "packages")]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
         raise BundleError(
-            f"the bundle's libraries do not load here: {cause}\n"
+            f"the daemon does not load here: {cause}\n"
             "If this board has another C library or float ABI, build the bundle with its SDK's toolchain."
         )
 
 
-def _check_paths(program: Program, settings: Mapping[str, str]) -> None:
-    paths = {"prefix": str(program.directory)} | {
-        key: settings.get(key, "") for key in ("model", "state_dir")
-    }
-    for role, path in paths.items():
+def _check_paths(program: Program, config: Config) -> None:
+    state = config.state_dir or DEFAULT_STATE_DIR
+    for path in filter(None, (program.directory, config.model, state)):
         for directory in _UNFIT_DIRECTORIES:
-            if path and Path(path).resolve().is_relative_to(directory):
-                raise BundleError(f"the service cannot use {role} {path}: choose a place outside {directory}")
-    if model := settings.get("model"):
-        if not Path(model).is_file():
-            raise BundleError(f"the model {model} is not a file")
-        account = pwd.getpwnam(USER)
-        probe = [sys.executable, "-I", "-S", "-c", "import sys; open(sys.argv[1])", model]
-        groups = os.getgrouplist(USER, account.pw_gid)
-        opened = subprocess.run(
-            probe, user=account.pw_uid, group=account.pw_gid, extra_groups=groups, stderr=subprocess.DEVNULL
-        )
-        if opened.returncode:
-            raise BundleError(
-                f"the user {USER} cannot read the model {model}: check its mode and its directories'"
-            )
-    state = Path(settings.get("state_dir", DEFAULT_STATE_DIR))
-    # The directory is about to be closed to everyone else, which would break whatever else lives in it.
-    if state.is_dir() and state.owner() != USER and str(state) != DEFAULT_STATE_DIR and any(state.iterdir()):
+            if path.resolve().is_relative_to(directory):
+                raise BundleError(f"the service cannot use {path}: choose a place outside {directory}")
+    # It is about to be closed to everyone else, which would break whatever else lives in it.
+    if state != DEFAULT_STATE_DIR and state.is_dir() and not _is_ours_or_empty(state):
         raise BundleError(f"state_dir {state} holds other files: name a directory for llmuxd alone")
+    if config.model and not config.model.is_file():
+        raise BundleError(f"the model {config.model} is not a file")
+    if config.model and not _service_can_read(config.model):
+        raise BundleError(f"the user {USER} cannot read the model {config.model}, or enter its directory")
+
+
+def _is_ours_or_empty(directory: Path) -> bool:
+    return directory.stat().st_uid == pwd.getpwnam(USER).pw_uid or not any(directory.iterdir())
+
+
+def _service_can_read(path: Path) -> bool:
+    account = pwd.getpwnam(USER)
+    probe = subprocess.run(
+        [sys.executable, "-I", "-S", "-c", "import sys; open(sys.argv[1])", str(path)],
+        user=account.pw_uid,
+        group=account.pw_gid,
+        extra_groups=os.getgrouplist(USER, account.pw_gid),
+        stderr=subprocess.DEVNULL,
+    )
+    return probe.returncode == 0
 
 
 def _make_state_directory(path: Path) -> None:

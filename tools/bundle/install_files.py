@@ -1,7 +1,6 @@
 """The files that the installer writes: the program, its commands and the configuration."""
 
 import compileall
-import configparser
 import os
 import re
 import shutil
@@ -47,12 +46,6 @@ def write_file(path: Path, text: str, mode: int = 0o644) -> None:
         file.flush()
         os.fsync(file.fileno())
     staged.replace(path)
-
-
-def read_settings(config: str) -> dict[str, str]:
-    parser = configparser.ConfigParser(interpolation=None)
-    parser.read_string(config)
-    return {key.replace("-", "_"): value for name in parser.sections() for key, value in parser[name].items()}
 
 
 def with_settings(config: str, settings: Mapping[str, str]) -> str:

@@ -2,14 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 
+from llmuxd.daemon.config import Config
 from llmuxd.tools.bundle.errors import run
 from llmuxd.tools.bundle.install_files import write_file
 
 USER = "llmuxd"
-DEFAULT_STATE_DIR = "/var/lib/llmuxd"
+DEFAULT_STATE_DIR = Path("/var/lib/llmuxd")
 _SYSTEM_IDS = range(999, 99, -1)
 
 
@@ -26,19 +26,19 @@ class Systemd:
         write_file(self._sysusers, (templates / "llmuxd.sysusers").read_text())
         run("systemd-sysusers", self._sysusers)
 
-    def write_files(self, templates: Path, program: Path, settings: Mapping[str, str]) -> None:
+    def write_files(self, templates: Path, program: Path, config: Config) -> None:
         for unit in self._UNITS:
             write_file(self._units / unit, (templates / unit).read_text())
 
-        state_dir = settings.get("state_dir", DEFAULT_STATE_DIR)
-        needed = " ".join(_quoted(path) for path in (str(program), state_dir, settings.get("model")) if path)
+        state_dir = config.state_dir or DEFAULT_STATE_DIR
+        needed = " ".join(_quoted(path) for path in (program, state_dir, config.model) if path)
         paths = f"[Unit]\nRequiresMountsFor={needed}\n\n[Service]\nReadWritePaths={_quoted(state_dir)}\n"
         write_file(self._drop_ins / "paths.conf", f"# install.sh writes this from /etc/llmuxd.conf.\n{paths}")
 
-        if serial := settings.get("serial"):
+        if config.serial:
             # An adapter may be plugged in later or change its number, so its whole class is allowed.
-            adapter = re.fullmatch(r"(ttyUSB|ttyACM)\d+", Path(serial).resolve().name)
-            allowed = f"char-{adapter[1]}" if adapter else serial
+            adapter = re.fullmatch(r"(ttyUSB|ttyACM)\d+", config.serial.resolve().name)
+            allowed = f"char-{adapter[1]}" if adapter else str(config.serial)
             template = (templates / "serial.conf").read_text()
             write_file(self._drop_ins / "serial.conf", template.replace("/dev/ttyAMA1", allowed))
         else:
@@ -67,8 +67,8 @@ class Systemd:
         run("systemctl", "daemon-reload")
 
 
-def _quoted(path: str) -> str:
-    return '"' + re.sub(r'(["\\])', r"\\\1", path).replace("%", "%%") + '"'
+def _quoted(path: Path) -> str:
+    return '"' + re.sub(r'(["\\])', r"\\\1", str(path)).replace("%", "%%") + '"'
 
 
 class BusyBox:
@@ -90,12 +90,13 @@ class BusyBox:
         if USER not in users:
             gid = groups[USER][2]
             _append_row(
-                self._passwd, [USER, "!", free_id, gid, "Shared local LLM", DEFAULT_STATE_DIR, "/bin/false"]
+                self._passwd,
+                [USER, "!", free_id, gid, "Shared local LLM", str(DEFAULT_STATE_DIR), "/bin/false"],
             )
 
-    def write_files(self, templates: Path, program: Path, settings: Mapping[str, str]) -> None:
+    def write_files(self, templates: Path, program: Path, config: Config) -> None:
         script = (templates / self._script.name).read_text()
-        state_dir = shlex.quote(settings.get("state_dir", DEFAULT_STATE_DIR))
+        state_dir = shlex.quote(str(config.state_dir or DEFAULT_STATE_DIR))
         write_file(self._script, script.replace(f"={DEFAULT_STATE_DIR}\n", f"={state_dir}\n"), 0o755)
 
     def enable(self) -> None:
