@@ -23,18 +23,20 @@ from llmuxd.tools.ctl.output import BOLD, can_draw, paint
 APPS = {
     "voice": (
         "You are a voice assistant. Answer briefly.",
-        "My cat is called Pixel. How can I keep her busy?",
+        "Pixel the cat is three years old. Suggest a toy for her.",
     ),
     "camera": (
-        "You write alerts for a door camera.",
-        "Write an alert: a parcel was left at the door at 9:40.",
+        "You turn notes into full sentences.",
+        "Rewrite as a friendly message: parcel left at front door, 9:40.",
     ),
     "manual": ("You explain electronics simply.", "What does a watchdog timer do?"),
 }
-FOLLOW_UP = "What is the name of my cat?"
+FOLLOW_UP = "How old is Pixel?"
 URGENT = "What is the capital of France?"
 REPLY_TOKENS = 48
 LONG_PROMPT_TOKENS = 1200
+# A pool the size of a board's, whatever this machine could spare.
+POOL_TOKENS = 2048
 
 
 class DemoFailed(Exception):
@@ -49,7 +51,7 @@ def main() -> int:
     parser.add_argument("--threads", metavar="N")
     options = [f"--{name}={value}" for name, value in vars(parser.parse_args()).items() if value]
     try:
-        with _own_daemon(options) as socket:
+        with _own_daemon([f"--kv-tokens={POOL_TOKENS}", *options]) as socket:
             asyncio.run(_tour(socket))
     except (DemoFailed, LlmuxdError) as error:
         print(f"the demo failed: {error}", file=sys.stderr)
@@ -90,7 +92,7 @@ async def _tour(socket: Path) -> None:
         sessions = {app: await clients[app].open(system) for app, (system, _) in APPS.items()}
         await _stream_together(sessions)
         await _follow_up(sessions["voice"])
-        num_tokens = min(LONG_PROMPT_TOKENS, hello["context"] // 2)
+        num_tokens = min(LONG_PROMPT_TOKENS, hello["context"] * 2 // 3)
         await _overtake(
             await client.open(), await clients["voice"].open(), await _log(client, "pump", num_tokens)
         )
@@ -118,7 +120,7 @@ async def _stream_together(sessions: dict[str, AsyncSession]) -> None:
     print(end="\x1b[J" if live else "")
     for app, reply in zip(sessions, replies, strict=True):
         _show_turn(app, APPS[app][1], reply)
-    _say(f"Whose piece came next: {''.join(arrivals)[:48]}")
+    _say(f"The pieces in order of arrival, by app: {''.join(arrivals)[:36]}")
 
 
 def _show_tails(texts: dict[str, str]) -> None:
@@ -139,6 +141,7 @@ async def _follow_up(session: AsyncSession) -> None:
 
 async def _overtake(background: AsyncSession, urgent: AsyncSession, log: str) -> None:
     _heading("3. An urgent turn overtakes a long prompt")
+    _say("A background app has sent a long log to read, and then:")
     summary = await _start_reading(background, log)
     reply = await urgent.chat(URGENT, priority="interactive", max_tokens=12, temperature=0)
     _show_turn("voice", URGENT, reply)
@@ -146,7 +149,7 @@ async def _overtake(background: AsyncSession, urgent: AsyncSession, log: str) ->
     slow = await summary
     lead = millis((time.monotonic() - answered_at) * 1000)
     count, total = slow.usage["prompt_tokens"], millis(slow.timing["total_ms"])
-    _say(f"A {count}-token background prompt, sent first, ended {lead} later ({total} in all).")
+    _say(f"The log, of {count} tokens, ended {lead} later ({total} in all).")
 
 
 async def _abort(session: AsyncSession, log: str) -> None:

@@ -1,8 +1,7 @@
 """The commands that the serial console and llmuxctl share: one wire method and one report each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmuxd.daemon.console import reports
 from llmuxd.protocol.errors import Code, LlmuxdError
@@ -10,8 +9,7 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 MAX_ID_DIGITS = 16  # ids are below 2**53
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     summary: str
     method: str
     report: Callable[[Any], list[str]]

@@ -34,7 +34,7 @@ def blocks_summary(kv: Kv) -> str:
 def status_report(status: Status) -> list[str]:
     work = status["scheduler"]
     ended = ", ".join(f"{count} {outcome}" for outcome, count in work["turns"].items() if count)
-    sessions = "{open} open, {named} named, {active} active; {connections} connections"
+    sessions = "{open} open, {named} named, {active} active; connections {connections}"
     tokens = "{prompt_tokens} read, {cached_tokens} from cache, {completion_tokens} generated"
     return table(
         [

@@ -85,7 +85,7 @@ class Governor:
         return _load(over=misses >= MISSES_TO_DEGRADE, near=misses > 0)
 
 
-def _load(over: bool, near: bool) -> Load:
+def _load(over: bool | None, near: bool) -> Load:
     return Load.OVER if over else Load.NEAR if near else Load.CALM
 
 

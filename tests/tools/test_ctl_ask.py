@@ -59,7 +59,7 @@ def test_endless_input_is_refused(daemon):
         (("hi", "--max-tokens", 0), "max_tokens"),
         (("hi", "--seed", 2**70), "invalid_request"),
         (("hi", "--timeout", "nan"), "--timeout"),
-        (("hi \udcff",), "invalid_request"),
+        (("hi \udcff",), "invalid utf8"),
         (("hi", "--choose", "a,,b"), "--choose"),
         (("hi", "--choose", "a,b", "--seed", 1), "--seed"),
         (("hi", "--schema", "no-such-file"), "no-such-file"),
@@ -120,9 +120,9 @@ def test_escape_sequences_reach_a_pipe_but_not_a_terminal(daemon, schema_file):
         assert terminal.expect(b"\n").startswith(rb"\u001b[2J")
 
 
-def test_a_terminal_that_knows_only_ascii_gets_an_answer(daemon):
-    asked = ctl(daemon.socket, "ask", "hi", "--choose", "温a,温b", env={"PYTHONIOENCODING": "ascii"})
-    assert (asked.returncode, asked.stdout[:6]) == (0, r"\u6e29")
+def test_arguments_and_output_are_utf8_under_an_ascii_locale(daemon):
+    asked = ctl(daemon.socket, "ask", "küche", "--choose", "温a,温b", env={"LC_ALL": "C", "PYTHONUTF8": "0"})
+    assert (asked.returncode, asked.stdout[:1]) == (0, "温")
 
 
 def test_a_closed_pipe_ends_it_quietly_and_stops_the_turn(start_daemon, tiny_model):

@@ -46,7 +46,7 @@ def test_a_refused_turn_is_explained_and_a_lost_daemon_ends_it(start_daemon, tin
 
 
 def test_a_script_gets_one_reply_a_line(daemon):
-    script = "first\r\n\r\n/RESET\r\n/etc is full\r\nthird\r\n/quit\r\nnever\r\n"
+    script = "\ufeff/help\r\nfirst\r\n\r\n/RESET\r\n/etc is full\r\nthird\r\n/quit\r\nnever\r\n"
     chat = ctl(daemon.socket, "chat", "--json", "--session", "script", "--max-tokens", 2, stdin=script)
     replies = [json.loads(line) for line in chat.stdout.splitlines()]
     assert (chat.returncode, len(replies)) == (0, 3)

@@ -90,3 +90,16 @@ def test_an_operator_gets_in_when_apps_hold_every_connection(start_daemon, tiny_
             clients[-1].hello()
     assert ctl(daemon.socket, "status").returncode == 0
     assert ctl(daemon.socket, "ask", "hello").returncode == 5
+
+
+def test_oom_shows_the_pool_at_a_refusal_for_memory(start_daemon, tiny_model):
+    daemon = start_daemon(tiny_model(), message_bytes="8K", buffer_bytes="600K")
+    with daemon.client() as client:
+        client.open().chat("hello", max_tokens=4)
+        with pytest.raises(LlmuxdError, match="busy"):
+            for _ in range(120):
+                client.open().append("user", "SECRET " * 150)
+        oom, errors = ctl(daemon.socket, "oom").stdout, ctl(daemon.socket, "errors").stdout
+    assert "UID  BLOCKS  TOKENS  STATE" in oom
+    assert "ERROR allocation failed" in errors
+    assert "SECRET" not in oom + errors

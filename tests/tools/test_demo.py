@@ -13,9 +13,10 @@ def test_the_demo_shows_each_scene_with_its_timing(smol_model):
     assert run.returncode == 0, run.stderr
     _, together, follow_up, overtake, abort = re.split(r"\n\d\. ", run.stdout)
     assert together.count("first text after") == 3
-    assert len(re.findall(r"(.)\1*", re.search(r"came next: (\w+)", together)[1])) > 3
+    assert len(re.findall(r"(.)\1*", re.search(r"by app: (\w+)", together)[1])) > 3
     cached, whole = map(int, re.search(r"(\d+) of its (\d+) prompt tokens", follow_up).groups())
     assert whole / 2 < cached < whole
+    assert "three" in follow_up
     assert "Paris" in overtake
     assert re.search(r"ended [\d.]+ m?s later", overtake)
     assert re.search(r"ended as 'aborted', [\d.]+ m?s", abort)

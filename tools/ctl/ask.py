@@ -11,13 +11,22 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.shapes import Reply
 from llmuxd.tools.ctl.exit_codes import UNFINISHED, Exit
 from llmuxd.tools.ctl.output import note, print_json, print_model_text
-from llmuxd.tools.ctl.turns import SAMPLING_OPTIONS, ReplyPrinter, add_turn_arguments, greet, turn_options
+from llmuxd.tools.ctl.turns import (
+    SAMPLING_OPTIONS,
+    ReplyPrinter,
+    add_turn_arguments,
+    greet,
+    turn_options,
+    utf8,
+)
 
 SILENT_INPUT_S = 5.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("question", nargs="*", help="put after standard input, if that is a pipe or a file")
+    parser.add_argument(
+        "question", nargs="*", type=utf8, help="put after standard input, if that is a pipe or a file"
+    )
     add_turn_arguments(parser, priority="normal")
     shape = parser.add_mutually_exclusive_group()
     shape.add_argument("--schema", metavar="FILE", help="answer with JSON that fits this JSON Schema")
@@ -72,9 +81,8 @@ def _answer_in_json(session: Session, text: str, args: argparse.Namespace) -> No
 
 
 def _choose(session: Session, text: str, args: argparse.Namespace) -> None:
-    # The daemon scores the options without showing them, and a model that has seen them chooses better.
-    prompt = f"{text}\n\nAnswer with one of: {', '.join(args.choose)}."
-    choice = session.choose(prompt, args.choose, **turn_options(args))
+    # The options are not added to the prompt: a very small model then tends to repeat the first of them.
+    choice = session.choose(text, args.choose, **turn_options(args))
     if choice.choice is None:
         raise LlmuxdError(UNFINISHED, "the turn was aborted")
     if args.json:
@@ -91,7 +99,7 @@ def _unfinished(reply: Reply) -> LlmuxdError:
 
 
 def _options(listing: str) -> list[str]:
-    options = [option.strip() for option in listing.split(",")]
+    options = [option.strip() for option in utf8(listing).split(",")]
     if len(options) < 2 or not all(options):
         raise argparse.ArgumentTypeError("give two or more options, none of them empty, as in yes,no")
     return options

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
+        sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8-sig", errors="replace")
     with Client(args.socket) as client:
         model = greet(client, args)["model"]
         with client.open(args.system, name=args.session, priority=args.priority) as session:
@@ -42,7 +42,7 @@ def _converse(session: Session, args: argparse.Namespace) -> None:
     prompt = "> " if at_terminal and sys.stdout.isatty() else ""
     while True:
         try:
-            text = input(prompt).removeprefix("\ufeff").strip()
+            text = input(prompt).strip()
             if text.lower() in ("/quit", "/exit"):
                 return
             if text:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmuxd.board.cpu import cpu_features
-from llmuxd.daemon.config import load_config
+from llmuxd.daemon.config import load_config, state_directory
 from llmuxd.daemon.console.formatting import COLUMNS, harmless
 from llmuxd.daemon.console.reports import health_summary
 from llmuxd.daemon.startup_error import StartupError
@@ -24,6 +24,7 @@ from llmuxd.tools.ctl.output import DIM, GREEN, RED, YELLOW, paint, print_json
 from llmuxd.tools.ctl.system_checks import Account
 
 SERVICE_CONFIG = Path("/etc/llmuxd.conf")
+SERVICE_STATE = Path("/var/lib/llmuxd")
 SERVICE_USER = "llmuxd"
 STYLES = {"ok": GREEN, "warn": YELLOW, "fail": RED, "skip": DIM}
 MARGIN = " " * 17
@@ -67,7 +68,7 @@ def _checks(args: argparse.Namespace) -> Checks:
     except StartupError as error:
         config = None
         yield "config", Finding("fail", str(error), "correct it; llmuxd --help lists the settings")
-    socket = Path(config.socket if config and args.config else args.socket or client_socket_path())
+    socket = Path((config and config.socket) or args.socket or client_socket_path())
     yield "socket", system_checks.check_socket(socket)
     try:
         with operator(str(socket), connect_s=0) as client:
@@ -79,7 +80,9 @@ def _checks(args: argparse.Namespace) -> Checks:
         if config and is_down:
             yield from zip(("memory", "alignment"), engine_checks.try_plan(daemon_arguments), strict=True)
         if config:
-            yield from _places(config.state_dir, config.serial, _future_account(config_file))
+            account = _future_account(config_file)
+            state_dir = state_directory(config) if account.uid == os.getuid() else SERVICE_STATE
+            yield from _places(config.state_dir or state_dir, config.serial, account)
     else:
         yield "daemon", _health(status)
         yield "memory", engine_checks.check_running_memory(status["memory"])
@@ -87,7 +90,7 @@ def _checks(args: argparse.Namespace) -> Checks:
         yield from _places(Path(setup["state_dir"]), setup["serial"], Account.of(setup["uid"], setup["pid"]))
 
 
-def _places(state_dir: Path, serial: str | None, account: Account) -> Checks:
+def _places(state_dir: Path, serial: str | Path | None, account: Account) -> Checks:
     yield "state", system_checks.check_state_directory(state_dir, account)
     yield "serial", system_checks.check_serial(serial, account)
 

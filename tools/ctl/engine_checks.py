@@ -77,11 +77,11 @@ def try_plan(daemon_arguments: list[str]) -> tuple[Finding, Finding]:
     """The memory plan and the alignment that a daemon would have. It loads the model."""
     code, output = _run(daemon_command("--check", *daemon_arguments))
     if code != 0:
-        fix = "give llmuxd a `model` that fits its `memory`; `llmuxctl pull` picks and fetches one"
+        fix = "set `model` and `memory` to suit each other; `llmuxctl pull` fetches a model that fits"
         return Finding("fail", _last_words(code, output), fix), Finding("skip", "it needs a plan that fits")
     alignment = re.search(r"align\D*(\d+)", output)
     return (
-        Finding("ok", f"the model fits:\n{output.rstrip()}"),
+        Finding("ok", output.strip()),
         check_alignment(int(alignment[1]) if alignment else 0),
     )
 
@@ -108,7 +108,7 @@ def _run(command: list[str]) -> tuple[int, str]:
         )
     except subprocess.TimeoutExpired:
         return 1, f"it had not finished after {CHILD_TIMEOUT_S} s"
-    return child.returncode, child.stdout
+    return child.returncode, re.sub("(?m)^llmuxd: ", "", child.stdout)
 
 
 def _last_words(code: int, output: str) -> str:

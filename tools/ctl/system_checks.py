@@ -97,7 +97,7 @@ def check_state_directory(path: Path, account: Account) -> Finding:
     return Finding("ok", f"{path} is private and writable; {size(free)} free")
 
 
-def check_serial(device: str | None, account: Account, root: Path = ROOT) -> Finding:
+def check_serial(device: str | Path | None, account: Account, root: Path = ROOT) -> Finding:
     if not device:
         return Finding("skip", "the serial console is off")
     port = Path(os.path.realpath(device))
@@ -109,7 +109,7 @@ def check_serial(device: str | None, account: Account, root: Path = ROOT) -> Fin
         "or on BusyBox remove its line from /etc/inittab"
     )
     is_console = name in read_text(root / "sys/class/tty/console/active").split()
-    aliases = {name, str(port), device} | ({"console", "/dev/console"} if is_console else set())
+    aliases = {name, str(port), str(device)} | ({"console", "/dev/console"} if is_console else set())
     if rival := _rival_reader(port, aliases):
         return Finding("fail", f"{rival} is on {device}, and will take its input", free_it)
     if aliases & set(re.split(r"[:\s]+", re.sub("#.*", "", read_text(root / "etc/inittab")))):

@@ -13,14 +13,27 @@ from llmuxd.tools.ctl.output import can_draw, print_model_text
 SAMPLING_OPTIONS = ("max_tokens", "temperature", "seed", "stop")
 
 
+def utf8(word: str) -> str:
+    """The type of an argument that is text. Under an ASCII locale, Python leaves other bytes undecoded."""
+    return word.encode(errors="surrogateescape").decode()
+
+
 def add_turn_arguments(parser: argparse.ArgumentParser, priority: str) -> None:
     add = parser.add_argument
-    add("--system", metavar="TEXT", help="the system prompt")
-    add("--session", metavar="NAME", help="keep the conversation under this name, or go on with it")
+    add("--system", type=utf8, metavar="TEXT", help="the system prompt")
+    add(
+        "--session", type=utf8, metavar="NAME", help="keep the conversation under this name, or go on with it"
+    )
     add("--max-tokens", type=int, metavar="N", help="the longest reply (default: 256)")
     add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
     add("--seed", type=int, metavar="N")
-    add("--stop", action="append", metavar="TEXT", help="end the reply before this text; may be repeated")
+    add(
+        "--stop",
+        type=utf8,
+        action="append",
+        metavar="TEXT",
+        help="end the reply before this text; may be repeated",
+    )
     add("--priority", choices=("interactive", "normal", "background"), default=priority)
     add("--timeout", type=seconds, metavar="SECONDS", help="give up on a turn after this long")
 

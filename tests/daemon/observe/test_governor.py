@@ -1,10 +1,12 @@
 import itertools
+import json
 
 import pytest
 
 from llmuxd.board.survey import Strain
-from llmuxd.daemon.observe.governor import LOW_SCORE, Governor, health_score
+from llmuxd.daemon.observe.governor import LOW_SCORE, MISSES_TO_DEGRADE, Governor, health_score
 from llmuxd.protocol.limits import GIB, MIB
+from support.ctl import ctl
 
 # A 512 MB board with the default model loaded.
 CALM = Strain(50.0, 85.0, False, 0.0, 56 * MIB, 480 * MIB)
@@ -103,3 +105,15 @@ def test_the_score_is_low_only_when_troubles_combine():
     assert health_score(0.0, 0.0, 0.1, 0) >= LOW_SCORE
     assert health_score(1.0, 1.0, 1000, 1000) >= LOW_SCORE
     assert health_score(0.05, 0.25, 0.1, 12) < LOW_SCORE
+
+
+def test_the_daemon_degrades_on_a_missed_target_and_says_so_everywhere(start_daemon, smol_model):
+    daemon = start_daemon(smol_model, memory="320M", first_text_target_ms=1)
+    with daemon.client() as client:
+        for number in range(MISSES_TO_DEGRADE):
+            client.generate(prompt=f"{number} is a number that", max_tokens=1, priority="interactive")
+        status = client.status()
+        assert (status["level"], status["health"]["cause"]) == (1, "latency")
+        assert "llmuxd_level 1\n" in client.metrics()
+    assert json.loads(daemon.socket.with_name("status").read_text())["state"] == "degraded"
+    assert "first_text_target_ms" in ctl(daemon.socket, "doctor").stdout
