@@ -88,6 +88,11 @@ class Decoder:
         """The memory held for input that is not decoded yet."""
         return self._buffer.__alloc__() if self._buffer else 0
 
+    @property
+    def pending_bytes(self) -> int:
+        """The least size that the unfinished message is known to have, as of the last `next_message`."""
+        return self._frame.size
+
     def feed(self, data: bytes | bytearray | memoryview) -> None:
         self._buffer += data
 

@@ -1,6 +1,7 @@
 """A client's side of one connection: matches what arrives to the requests that wait for it. No I/O."""
 
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -60,7 +61,8 @@ class Exchange:
 
     def __init__(self) -> None:
         self._decoder = Decoder(_MAX_RESPONSE_BYTES, max_values=_MAX_RESPONSE_BYTES)
-        self._ids = itertools.count(1)
+        # Clients that share a named session name their turns by tag, so they should not count in step.
+        self._ids = itertools.count(int.from_bytes(os.urandom(4), "big"))
         self._waiting: dict[int, Call[Any]] = {}
         self.failure: LlmuxdError | None = None
 
@@ -69,6 +71,8 @@ class Exchange:
         call.id = next(self._ids) % _NUM_IDS
         if call.is_turn:
             call.tag = call.params["stream"] = _NUM_IDS + call.id
+            if call.on_piece is None:
+                call.params["notify"] = False
         request = encode_request(call.id, call.method, call.params)
         self._waiting[call.id] = call
         if self.failure:

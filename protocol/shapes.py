@@ -67,7 +67,7 @@ class SessionOptions(TypedDict, total=False):
     priority: Priority | None
     window: int | None
     idle_timeout_ms: int | None
-    on_overflow: str | None
+    on_overflow: Literal["drop_oldest", "error"] | None
     on_mismatch: Literal["error", "reset", "keep_history"] | None
 
 

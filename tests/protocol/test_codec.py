@@ -183,6 +183,14 @@ def test_a_header_that_promises_too_much_is_refused_at_once(header):
     assert refusal(HEAD + header + MIB.to_bytes(4, "big")).code == Code.TOO_LARGE
 
 
+def test_a_header_tells_the_size_of_an_unfinished_message():
+    data, decoder = encode_request(1, "m", {"text": "x" * 5000}), Decoder(MIB)
+    decoder.feed(data[:50])
+    assert (decoder.next_message(), decoder.pending_bytes) == (None, len(data))
+    decoder.feed(data[50:])
+    assert (decoder.next_message().id, decoder.pending_bytes) == (1, 0)
+
+
 @pytest.mark.parametrize("value", ["\ud800", 2**64, {1, 2}])
 def test_what_cannot_be_packed_is_an_invalid_request(value):
     with pytest.raises(LlmuxdError, match="invalid_request: a parameter of m"):

@@ -66,7 +66,9 @@ static void wait_for(const llmuxd *client, short events, int timeout_ms) {
     poll(&target, 1, timeout_ms);
 }
 
-static int lost(llmuxd_error *error) { return lx_fail(error, "disconnected", "the connection to llmuxd was lost"); }
+static int lost(llmuxd_error *error) {
+    return lx_fail(error, "disconnected", "the connection to llmuxd was lost");
+}
 
 static int send_all(llmuxd *client, const char *bytes, size_t size, llmuxd_error *error) {
     int status = 0;
@@ -141,7 +143,8 @@ static void end_all_calls(llmuxd *client) {
     client->in_callback = false;
 }
 
-static void read_error(llmuxd_error *error, msgpack_object code, msgpack_object message, msgpack_object details) {
+static void read_error(llmuxd_error *error, msgpack_object code, msgpack_object message,
+                       msgpack_object details) {
     lx_fail(error, "internal", "an error without a code");
     if (lx_text(code).size) lx_copy(error->code, sizeof error->code, code);
     lx_copy(error->message, sizeof error->message, message);
@@ -210,7 +213,8 @@ static void receive(llmuxd *client) {
 }
 
 static int refuse_in_callback(llmuxd_error *error) {
-    return lx_fail(error, "invalid_request", "a callback may start and abort turns, but not wait or dispatch");
+    return lx_fail(error, "invalid_request",
+                   "a callback may start and abort turns, but not wait or dispatch");
 }
 
 int llmuxd_dispatch(llmuxd *client, llmuxd_error *error) {
@@ -238,7 +242,8 @@ int lx_run(llmuxd *client, lx_call call, const char *method, lx_params *params, 
     while (!waiter.done) {
         int64_t left_ms = call.deadline_ms ? call.deadline_ms - lx_now_ms() : -1;
         if (call.deadline_ms && left_ms < 0)
-            lx_fail(&client->failure, "disconnected", "llmuxd did not answer in time; it may still be starting");
+            lx_fail(&client->failure, "disconnected",
+                    "llmuxd did not answer in time; it may still be starting");
         else wait_for(client, POLLIN, (int)left_ms);
         llmuxd_dispatch(client, NULL);
     }
@@ -247,14 +252,16 @@ int lx_run(llmuxd *client, lx_call call, const char *method, lx_params *params, 
 
 static int read_message_limit(msgpack_object hello, void *limit, llmuxd_error *error) {
     *(uint64_t *)limit = lx_integer(lx_field(lx_field(hello, "limits"), "message_bytes"));
-    return *(uint64_t *)limit ? 0 : lx_fail(error, "disconnected", "the other end does not speak like llmuxd");
+    return *(uint64_t *)limit ? 0
+                              : lx_fail(error, "disconnected", "the other end does not speak like llmuxd");
 }
 
 static int greet(llmuxd *client, int64_t deadline_ms, llmuxd_error *error) {
     lx_params params;
     /* A daemon that is up gets time to answer even when the app would not wait for one to start. */
     int64_t soonest_ms = lx_now_ms() + 1000;
-    lx_call call = {.id = lx_next_id(client), .deadline_ms = deadline_ms > soonest_ms ? deadline_ms : soonest_ms};
+    lx_call call = {.id = lx_next_id(client),
+                    .deadline_ms = deadline_ms > soonest_ms ? deadline_ms : soonest_ms};
     lx_params_init(&params);
     if (!lx_run(client, call, "hello", &params, read_message_limit, &client->message_limit, error)) return 0;
     /* A daemon with no room says why and hangs up, perhaps before the greeting could be sent. */
@@ -275,6 +282,8 @@ llmuxd *llmuxd_connect(const char *path, int timeout_ms, llmuxd_error *error) {
     }
     client->fd = fd;
     client->message_limit = UINT64_MAX;
+    /* Clients that share a named session name their turns by tag, so they should not count in step. */
+    client->last_id = ((uint32_t)getpid() * 2654435761u + (uint32_t)lx_now_ms()) >> 2;
     pthread_mutex_init(&client->lock, NULL);
     if (!greet(client, deadline_ms, error)) return client;
     llmuxd_disconnect(client);

@@ -52,7 +52,8 @@ int lx_dial(const char *path, int64_t deadline_ms, llmuxd_error *error) {
         int fd = try_own ? attempt_own_daemon() : -1;
         if (fd >= 0 || (fd = attempt(path, "")) >= 0) return fd;
         if (fd == -ENAMETOOLONG)
-            return lx_fail(error, "invalid_request", "the socket path is too long; Linux allows 107 bytes: %s", path);
+            return lx_fail(error, "invalid_request",
+                           "the socket path is too long; Linux allows 107 bytes: %s", path);
         if (fd == -EACCES)
             return lx_fail(error, "disconnected", "cannot connect to %s: only its owner and group may", path);
         if (fd != -ENOENT && fd != -ECONNREFUSED && fd != -EAGAIN)

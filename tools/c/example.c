@@ -26,7 +26,8 @@ static int classify(llmuxd *client, uint64_t session, llmuxd_error *error) {
     const char *question = "Was my question about geography, cooking or electronics?";
     llmuxd_choice choice;
     if (llmuxd_choose(client, session, question, topics, NULL, &choice, error)) return -1;
-    if (choice.index >= 0) printf("topic: %s (%.2f)\n", topics[choice.index], choice.probabilities[choice.index]);
+    if (choice.index >= 0)
+        printf("topic: %s (%.2f)\n", topics[choice.index], choice.probabilities[choice.index]);
     return 0;
 }
 

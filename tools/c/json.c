@@ -87,11 +87,18 @@ static bool parse_string(parser *p) {
     return end_sized(p, body, p->params->bytes.size - body);
 }
 
+static bool is_digit(char character) { return character >= '0' && character <= '9'; }
+
 static bool parse_number(parser *p) {
     char *real_end, *integer_end;
+    const char *first = p->at + (*p->at == '-');
     size_t size = strspn(p->at, "-+.eE0123456789");
+    const char *point = memchr(p->at, '.', size);
     double real = strtod(p->at, &real_end);
-    if (!size || real_end != p->at + size) return false;
+    /* strtod also reads +1, .5, 01, 2. and 0x10, and JSON has none of them. */
+    if (!is_digit(*first) || (*first == '0' && is_digit(first[1])) || (point && !is_digit(point[1])))
+        return false;
+    if (real_end != p->at + size) return false;
     errno = 0;
     long long integer = strtoll(p->at, &integer_end, 10);
     if (integer_end == real_end && !errno) msgpack_pack_int64(&p->params->packer, integer);

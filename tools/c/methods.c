@@ -59,6 +59,7 @@ static lx_call begin_chat(llmuxd *client, lx_params *params, uint64_t session, c
     lx_call call = begin_turn(client, params, session, text, options);
     call.on_token = options->on_token;
     lx_put_integer(params, "stream", call.id);
+    if (!call.on_token) msgpack_pack_false(lx_key(params, "notify"));
     lx_remember_turn(client, session, call.id);
     if (options->temperature != LLMUXD_DEFAULT_TEMPERATURE)
         msgpack_pack_double(lx_key(params, "temperature"), options->temperature);
@@ -87,7 +88,8 @@ void llmuxd_reply_free(llmuxd_reply *reply) {
 }
 
 static bool read_tool_calls(msgpack_object calls, llmuxd_reply *reply) {
-    if (lx_length(calls) && !(reply->tool_calls = calloc(lx_length(calls), sizeof *reply->tool_calls))) return false;
+    if (lx_length(calls) && !(reply->tool_calls = calloc(lx_length(calls), sizeof *reply->tool_calls)))
+        return false;
     reply->num_tool_calls = lx_length(calls);
     for (size_t i = 0; i < reply->num_tool_calls; i++) {
         llmuxd_tool_call *call = &reply->tool_calls[i];
@@ -155,7 +157,8 @@ static int read_choice(msgpack_object result, void *target, llmuxd_error *error)
     msgpack_object index = lx_field(result, "index"), probabilities = lx_field(result, "probabilities");
     (void)error;
     choice->index = index.type == MSGPACK_OBJECT_NIL ? -1 : (int)lx_integer(index);
-    for (size_t i = 0; i < LLMUXD_MAX_OPTIONS; i++) choice->probabilities[i] = lx_real(lx_item(probabilities, i));
+    for (size_t i = 0; i < LLMUXD_MAX_OPTIONS; i++)
+        choice->probabilities[i] = lx_real(lx_item(probabilities, i));
     return 0;
 }
 

@@ -10,8 +10,9 @@ T = TypeVar("T")
 # OpenAI's clients expect no limit when they give none, and the daemon's own default is a short reply.
 DEFAULT_MAX_TOKENS = 1024
 
-_PASSED_ON = {"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "grammar", "priority", "timeout_ms"}
-_TRANSLATED = {"messages", "max_tokens", "max_completion_tokens", "stop", "seed", "response_format"}
+_PASSED_ON = {"temperature", "top_p", "seed"}
+_PASSED_ON |= {"top_k", "min_p", "repeat_penalty", "grammar", "priority", "timeout_ms"}
+_TRANSLATED = {"messages", "max_tokens", "max_completion_tokens", "stop", "response_format"}
 _TRANSLATED |= {"tools", "tool_choice", "parallel_tool_calls", "stream", "stream_options"}
 # These do not change the answer.
 _IGNORED = {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
@@ -43,10 +44,8 @@ def read_chat_request(payload: bytes) -> ChatRequest:
     messages = _typed(body.get("messages"), list, "messages")
     params["messages"] = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     params["max_tokens"] = body.get("max_completion_tokens", body.get("max_tokens", DEFAULT_MAX_TOKENS))
-    stop, seed = body.get("stop"), body.get("seed")
+    stop = body.get("stop")
     params["stop"] = [stop] if isinstance(stop, str) else stop
-    # OpenAI's seeds have 64 bits and a sign.
-    params["seed"] = seed % (2**32 - 1) if type(seed) is int else seed
     _add_format(params, _typed(body.get("response_format", {"type": "text"}), dict, "response_format"))
     _add_tools(params, _typed(body.get("tools", []), list, "tools"), body.get("tool_choice", "auto"))
     return ChatRequest(
