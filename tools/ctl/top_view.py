@@ -60,7 +60,10 @@ def _summary(status: Status, rates: dict[str, float]) -> list[Row]:
         _row("health", health, (f"; heat: {reports.heat_summary(status['board'])}", "")),
         _row("engine", (engine, "")),
         _row("tokens/s", (", ".join(f"{rate:.1f} {kind}" for kind, rate in rates.items()), "")),
-        _row("latency", (f"{percentiles}; between tokens {millis(gap['p50_ms'])}", "")),
+        _row(
+            "latency",
+            (f"{percentiles}; between tokens {millis(gap['p50_ms'])}" if first["count"] else "-", ""),
+        ),
         _row(
             "memory", *_bar(memory["resident_bytes"] / memory["budget_bytes"], reports.memory_summary(memory))
         ),
