@@ -24,6 +24,7 @@ from llmuxd.protocol.limits import MIB
 _MAX_DEFAULT_THREADS = 8
 _MAX_POOL_TOKENS = 32_768  # beyond this, the engine's scans of its cells begin to cost
 _SEQUENCE_SHARE = 0.02  # of the budget, for the two logit rows that each engine sequence takes
+_CRAMPED_POOL_TOKENS = 1024
 _Q8_0_SHARE = 17 / 32  # of the size of F16
 
 
@@ -97,8 +98,10 @@ def _rehearse(path: Path, config: Config, budget: int) -> tuple[ContextShape, Ne
     )
     model.close()
     return_free_pages()
-    # Q8_0 KV reads prompts a third slower, so it is only for when F16 cannot be had at all.
-    if config.kv_type == "auto" and not _plan(config, budget, needs).fits:
+    # Q8_0 KV reads prompts a third slower, so it is only for when F16 leaves a cramped pool.
+    plan = _plan(config, budget, needs)
+    is_cramped = not plan.fits or plan.pool_tokens < min(_CRAMPED_POOL_TOKENS, _pool_bounds(config)[1])
+    if config.kv_type == "auto" and is_cramped:
         shape, needs = (
             replace(shape, kv_type="q8_0"),
             replace(needs, token=math.ceil(needs.token * _Q8_0_SHARE)),

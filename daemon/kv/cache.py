@@ -78,7 +78,7 @@ class KvCache:
             return False
         if not self.pool.can_cut:
             # The state at the end of a system prompt cannot be had again once a turn has run on from it.
-            return SYSTEM not in lane.claims
+            return lane.claims.get(SYSTEM) != length
         rest_is_stale = owner in lane.claims or len(lane.tokens) - length < self.pool.block_tokens
         return (
             rest_is_stale
@@ -219,7 +219,7 @@ class KvCache:
             self._close(lane)
             return True
         keep = (len(lane.blocks) - 1) * self.pool.block_tokens if self.pool.can_cut else 0
-        if keep < (system := lane.claims.get(SYSTEM, 0)) < len(lane.tokens):
+        if self.pool.can_cut and keep < (system := lane.claims.get(SYSTEM, 0)) < len(lane.tokens):
             keep = system
         if self._spiller and not self._spiller.save(lane, lambda span, _: span.end > keep) and patient:
             return False

@@ -110,16 +110,16 @@ class DiskTier:
 
     def takes(self, owner: Owner) -> bool:
         """Whether a new block for this owner would be written."""
-        size = self.io.arena.slot_bytes
+        size = HEADER_BYTES + self.io.arena.slot_bytes
         return (
             self._clock() >= self._stopped_until
             and size <= self._capacity
-            and self.allowance.allows(size, owner.durable)
+            and self.allowance.allows(size * (1 + self.io.arena.in_use("write")), owner.durable)
         )
 
-    def reserve(self, span: Span, owner: Owner, size: int) -> StoredBlock | None:
+    def reserve(self, span: Span, owner: Owner) -> StoredBlock | None:
         """Indexes a block that the engine is about to save. None if only worthier blocks could make room."""
-        size += HEADER_BYTES
+        size = HEADER_BYTES + self.io.arena.slot_bytes  # until the true size is known
         for shorter in [block for block in self._owned.get(owner, ()) if block.span.start == span.start]:
             if owner.session and shorter.span.end < span.end:
                 self._disown(shorter, owner)
@@ -127,7 +127,6 @@ class DiskTier:
             return None
         block = StoredBlock(span, size, owner, changes=1)
         self._insert(block)
-        self.allowance.spend(size)
         return block
 
     def write(self, block: StoredBlock, save: Save) -> None:
@@ -140,12 +139,15 @@ class DiskTier:
                 self._stop(error)
                 self.discard(block)
             else:
-                self.bytes_written += save.size
+                self.bytes_written += block.size
 
         if not save.size or block not in self:
             self.discard(block)
             self.io.arena.give_back("write", save.buffer)
             return
+        self.size += HEADER_BYTES + save.size - block.size
+        block.size = HEADER_BYTES + save.size
+        self.allowance.spend(block.size)
         payload = save.buffer[: save.size]
         durable = block.named_for.durable
         self.io.write(

@@ -47,8 +47,7 @@ class Spiller:
         slot = arena.take("write")
         if slot is None:
             return False
-        size = arena.slot_bytes * (span.end - span.start) // self._pool.block_tokens
-        if block := self.disk.reserve(span, owner, size):
+        if block := self.disk.reserve(span, owner):
             save = Save(lane.sequence, span.start, span.end, slot)
             self._pool.ops.append(save)
             self._saves.append((block, save))

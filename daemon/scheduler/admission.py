@@ -135,6 +135,7 @@ class Admission:
         if job.owner is None and not job.has_picked:
             size = self._pool.block_tokens
             self._cache.claim(job.lane, REUSED, job.computed // size * size)
+        job.moved_at = self._clock()
         self.waiting.remove(job)
         self.running.append(job)
         job.listener.on_admitted()

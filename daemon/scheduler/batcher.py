@@ -11,6 +11,7 @@ from llmuxd.daemon.tokens import Tokens, make_tokens
 Batch = list[tuple[Job, Feed]]
 
 _AGED_CHUNK = 32
+_RESTORE_LEAD_SECONDS = 0.25
 # In a fuller batch a guessed token costs as much as a real one.
 _MOST_GUESSING_STREAMS = 2
 
@@ -32,7 +33,7 @@ class Batcher:
         """Orders prompts by when each would end if read from now: short ones first, none for ever last."""
         job.finish_tag = self._tokens_fed + job.pending
 
-    def fill(self, running: list[Job]) -> Batch:
+    def fill(self, running: list[Job], now: float) -> Batch:
         live = [job for job in running if not job.paused]
         ready = [job for job in live if not job.restore]
         if not ready:
@@ -46,8 +47,8 @@ class Batcher:
         peers = [job for job in ready if job.rank == rank]
         streams = self._stream_shares[rank].select_streams([job for job in peers if job.streaming])
         prompts = [job for job in peers if not job.streaming]
-        # A chunk would hold up the loads of a better job that is being restored.
-        if any(job.rank < best for job in live):
+        # A chunk would hold up the loads of a better job that is being restored, unless the disk is slower.
+        if any(job.rank < best and now - job.moved_at < _RESTORE_LEAD_SECONDS for job in live):
             prompts = []
         if len(prompts) > 1:
             served = self._prompt_shares[rank].among(prompts)

@@ -12,7 +12,7 @@ from llmuxd.daemon.tokens import make_tokens
 
 _WARM_UP_TOKENS = 8
 _COLLECT_SECONDS = 0.003
-_ROOM_RETRY_SECONDS = 0.02
+_DISK_RETRY_SECONDS = 0.02
 # A step is stalled once it has taken this many times its estimate, and at least this long.
 _STALL_FACTOR = 20
 _STALL_SECONDS = 5.0
@@ -93,8 +93,8 @@ class Driver:
             self.on_busy()
         else:
             self.state = "idle"
-            if self.scheduler.waits_for_room:
-                self._plan_later(_ROOM_RETRY_SECONDS)
+            if self.scheduler.waits_for_disk:
+                self._plan_later(_DISK_RETRY_SECONDS)
 
     def _on_result(self, result: StepResult) -> None:
         self.state = "cleanup"

@@ -62,6 +62,7 @@ class Job:
     order: int = 0
     waiting_since: float = 0.0
     blocked_since: float | None = None  # since when eviction has been waiting for the disk
+    moved_at: float = 0.0  # when it was admitted, or last loaded a block
     ended_at: float | None = None
     finish_tag: int = 0
     chunk_cap: int = 1 << 30

@@ -83,9 +83,10 @@ class Scheduler:
         return wasted > useful and (self._pool.can_cut or not useful)
 
     @property
-    def waits_for_room(self) -> bool:
+    def waits_for_disk(self) -> bool:
         """Whether a job's patience with the disk is running out, so `plan` must be called again in time."""
-        return any(job.blocked_since is not None for job in self.admission.running + self.admission.waiting)
+        jobs = self.admission.running + self.admission.waiting
+        return any(job.restore or (job.blocked_since is not None and not job.paused) for job in jobs)
 
     def seconds_until_room(self) -> float:
         """An estimate of when the first running turn will end."""
@@ -102,7 +103,7 @@ class Scheduler:
             self.admission.update()
             if not self._advance_restores():
                 break
-        self._batch = self._batcher.fill(self.admission.running)
+        self._batch = self._batcher.fill(self.admission.running, self._clock())
         # Saving takes the engine's thread, so none is done ahead while a turn waits for its first text.
         if all(job.has_picked or job.paused or not job.picker for job in self.admission.running):
             self.cache.write_ahead(most=1 if self._batch else 2)
@@ -118,6 +119,7 @@ class Scheduler:
             if job.restore:
                 assert job.lane
                 while (read := job.restore.ready()) and self.room.grow(job, read.block.span.end):
+                    job.moved_at = self._clock()
                     job.restored_prompt += read.block.span.end - job.computed
                     self.cache.load(job.lane, job.tokens, job.restore.take())
                 job.restore.read_more()

@@ -1,0 +1,141 @@
+"""What is written, what is kept and what is erased."""
+
+from llmuxd.daemon.kv.cache import MAX_FRAGMENTATION
+from llmuxd.daemon.kv.owners import Kind, Owner
+from llmuxd.daemon.kv.wear import WriteAllowance
+from llmuxd.daemon.tokens import make_tokens
+from llmuxd.protocol.limits import GIB, MIB, Limits
+from support.rig import Rig, text
+
+
+def converse(rig, number, tokens, kind=Kind.SESSION, **fields):
+    job = rig.submit(tokens, [], owner=Owner(kind, number), keeps=True, **fields)
+    rig.run()
+    return job
+
+
+def push_out(rig):
+    rig.submit(text(rig.now, 500))
+    rig.run()
+
+
+def stored(directory):
+    return sorted(path.suffix for path in directory.glob("*/*"))
+
+
+def test_nothing_but_system_prompts_is_written_without_pressure(tmp_path):
+    rig = Rig(tmp_path)
+    converse(rig, 1, text(1, 40) + text(2, 100), system_length=40)
+    converse(rig, 2, text(3, 100), Kind.NAMED)
+    assert stored(tmp_path) == [".system"] * 3
+    rig.cache.persist(Owner(Kind.NAMED, 2))
+    rig.run()
+    assert stored(tmp_path) == [".2"] * 7 + [".system"] * 3
+
+
+def test_a_block_is_written_once_however_often_it_is_evicted(tmp_path):
+    rig = Rig(tmp_path)
+    converse(rig, 1, text(1, 160))
+    push_out(rig)
+    written = rig.disk.bytes_written
+    for _ in range(3):
+        job = rig.submit([*text(1, 160), 5], [], owner=Owner(Kind.SESSION, 1))
+        rig.run()
+        assert job.computed_prompt == 1
+        push_out(rig)
+    assert rig.disk.bytes_written == written > 0
+
+
+def test_text_of_no_session_is_written_only_once_it_has_been_reused(tmp_path):
+    rig = Rig(tmp_path)
+    push_out(rig)
+    push_out(rig)
+    assert stored(tmp_path) == []
+    for ending in (1, 2):
+        rig.submit([*text(1, 100), ending])
+        rig.run()
+    push_out(rig)
+    assert stored(tmp_path) == [".temp"] * 6
+
+
+def test_closing_erases_a_history_but_not_what_a_fork_or_a_system_prompt_needs(tmp_path):
+    rig = Rig(tmp_path)
+    original, fork = Owner(Kind.NAMED, 1), Owner(Kind.SESSION, 2)
+    converse(rig, 1, text(1, 96), Kind.NAMED, system_length=32)
+    push_out(rig)
+    rig.disk.copy_owner(original, fork)
+    rig.cache.forget(original)
+    rig.run()
+    assert stored(tmp_path) == [".system"] * 2 + [".temp"] * 4
+    rig.cache.forget(fork)
+    rig.run()
+    assert stored(tmp_path) == [".system"] * 2
+
+
+def test_kv_is_released_in_step_with_a_trimmed_history(tmp_path):
+    rig = Rig(tmp_path)
+    converse(rig, 1, text(1, 160), Kind.NAMED)
+    rig.cache.persist(Owner(Kind.NAMED, 1))
+    rig.run()
+    rig.cache.follow(Owner(Kind.NAMED, 1), 0, make_tokens(text(1, 48) + text(2, 10)))
+    rig.run()
+    assert (rig.pool.used_blocks, len(stored(tmp_path))) == (3, 3)
+
+
+def test_a_restart_keeps_durable_blocks_and_deletes_the_rest(tmp_path):
+    rig = Rig(tmp_path)
+    converse(rig, 1, text(1, 64), system_length=32)
+    converse(rig, 500, text(2, 64), Kind.NAMED)  # the rig's next start knows no such session
+    push_out(rig)
+    assert len(stored(tmp_path)) == 8
+    assert Rig(tmp_path).disk.block_count == 2
+    assert stored(tmp_path) == [".system"] * 2
+
+
+def test_the_tier_stays_within_its_size_and_evicts_system_prompts_last(tmp_path):
+    rig = Rig(tmp_path, limits=Limits(kv_disk_bytes=40_000))
+    converse(rig, 1, text(1, 48), system_length=48)
+    for number in range(2, 12):
+        converse(rig, number, text(number, 200))
+        assert rig.disk.size <= 40_000
+    assert stored(tmp_path).count(".system") == 3 < len(stored(tmp_path))
+
+
+def test_endless_new_system_prompts_leave_room_for_sessions(tmp_path):
+    rig = Rig(tmp_path, limits=Limits(kv_disk_bytes=100_000))
+    for number in range(1, 12):
+        rig.submit(text(number, 64), [], system_length=64)
+        rig.run()
+    converse(rig, 20, text(20, 96))
+    push_out(rig)
+    assert stored(tmp_path).count(".temp") == 6
+
+
+def test_durable_blocks_have_first_claim_on_the_write_allowance(tmp_path):
+    rig = Rig(tmp_path, limits=Limits(kv_write_burst_bytes=100_000, kv_write_daily_bytes=0))
+    for number in range(1, 8):
+        converse(rig, number, text(number, 200))
+    assert 25_000 <= rig.disk.allowance.balance() < 30_000
+    converse(rig, 9, text(9, 48), system_length=48)
+    assert stored(tmp_path).count(".system") == 3
+
+
+def test_the_allowance_refills_with_uptime_and_a_power_cut_never_adds_to_it():
+    now, records = [0.0], []
+    allowance = WriteAllowance(Limits(), None, lambda: now[0], records.append)
+    for _ in range(1024):
+        allowance.spend(MIB)
+        assert records[-1] <= allowance.balance()
+    assert (allowance.balance(), len(records) < 100) == (GIB, True)
+    now[0] += 43_200
+    assert allowance.balance() == GIB + GIB // 2
+    now[0] += 10 * 86_400
+    allowance.settle()
+    assert records[-1] == 2 * GIB
+
+
+def test_fragmentation_is_reclaimed_before_a_turn_is_admitted():
+    rig = Rig(cells=256, lanes=16)
+    for number in range(1, 12):
+        converse(rig, number, [number, *text(number, 16)])
+        assert rig.pool.fragmentation <= MAX_FRAGMENTATION + 16 / 256

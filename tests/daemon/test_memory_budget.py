@@ -1,0 +1,92 @@
+"""Peak resident size stays within --memory."""
+
+import contextlib
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llmuxd import LlmuxdError
+from llmuxd.protocol.codec import encode_request
+from llmuxd.protocol.limits import MIB
+from support.daemon import wait_until
+
+
+def peak_bytes(daemon):
+    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_arithmetic_and_a_budget_that_works(smol_model):
+    def check(memory):
+        command = [
+            Path(sys.executable).with_name("llmuxd"),
+            "--check",
+            "--model",
+            smol_model,
+            "--memory",
+            memory,
+        ]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    refusal = check("150M")
+    (line,) = refusal.stderr.splitlines()
+    assert refusal.returncode == 1
+    assert "does not fit in 150 MiB" in line and "136 weights + " in line
+    assert check(line.split("--memory ")[1].split(";")[0]).returncode == 0
+
+
+def test_the_default_budget_is_no_more_than_an_8192_token_pool_needs(start_daemon, tiny_model):
+    with start_daemon(tiny_model()).client() as client:
+        status = client.status()
+    assert status["kv"]["total_blocks"] * status["kv"]["block_tokens"] == 8192
+    assert status["memory"]["budget_bytes"] == sum(status["memory"]["plan"].values())
+
+
+@pytest.mark.timeout(900)
+def test_with_every_limit_filled_the_peak_is_within_the_plan(start_daemon, smol_model):
+    daemon = start_daemon(smol_model, memory="320M", sessions_per_client=256, connections_per_client=256)
+    rng = random.Random(1)
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(daemon.client())
+
+        def send(*requests, unfinished=b""):
+            raw = stack.enter_context(socket.socket(socket.AF_UNIX))
+            raw.connect(str(daemon.socket))
+            raw.settimeout(0.05)
+            with contextlib.suppress(TimeoutError):
+                raw.sendall(b"".join(encode_request(1, *request) for request in requests) + unfinished)
+
+        # The engine's buffers: full chunks, every logit row, the samplers, a grammar and the staging slots.
+        client.open(system="Count the words. " * 70).chat("one", max_tokens=2, json_schema={"type": "string"})
+        streams = [client.stream(prompt=f"{index} a b c d", max_tokens=3, top_k=0) for index in range(16)]
+        for stream in streams:
+            list(stream)
+        # The tokenizer's caches, the grammar cache and the decoder at their largest.
+        for _ in range(3):
+            client.tokenize("".join(chr(rng.randrange(0x1F300, 0x1F5FF)) for _ in range(32_000)))
+        for index in range(12):
+            words = [f"{index}-{rng.random()}" for _ in range(1200)]
+            client.generate(prompt="a", max_tokens=1, json_schema={"enum": words})
+        with pytest.raises(LlmuxdError):
+            client.call("tokenize", text="x" * 900_000 + "🌡", more=[{"k": index} for index in range(5000)])
+        # Histories: long runs of spaces are many bytes for few tokens, and one emoji makes each byte four.
+        sessions = []
+        with pytest.raises(LlmuxdError, match="busy"):
+            for index in range(300):
+                sessions.append(client.open())
+                sessions[-1].append("user", f"{index}🌡" + " " * 16_000)
+        for _ in range(100):
+            send(*[("session.history", {"session": sessions[0].id})] * 40)
+        for _ in range(40):
+            send(*[("generate", {"prompt": "🌡" + " " * 30_000, "priority": "background"})] * 8)
+        for _ in range(100):
+            send(unfinished=encode_request(1, "tokenize", {"text": "x" * 1_000_000})[:-1])
+        wait_until(lambda: client.status()["memory"]["buffered_bytes"] > 22 * MIB)
+        plan = client.status()["memory"]["plan"]
+        assert peak_bytes(daemon) <= sum(plan.values()) <= 320 * MIB
+        print(f"peak {peak_bytes(daemon) / MIB:.1f} MiB of a plan of {sum(plan.values()) / MIB:.1f}")
+        assert "buffer space" in client.diagnostics()["snapshots"][-1]["reason"]
