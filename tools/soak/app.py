@@ -17,6 +17,7 @@ from llmuxd.tools.soak.transcript import Transcript
 
 STALL_SECONDS = 2  # how long the soak's daemon bears with a reader that has stopped
 _NAMED_SHARE = 0.25
+_BURSTS = (1, 2, 4, 8, 16)
 _LONG_REPLY = {"max_tokens": 12, "temperature": 0, "stream": True}
 _FLOOD_REQUESTS = 24  # lists of every session; enough to fill a socket's buffer and the daemon's
 
@@ -31,7 +32,8 @@ class App:
         self._labels = (f"{seed}/{number}" for number in itertools.count())
         self._turn_seconds = 0.1  # of the latest chat, so that delays suit any machine and model
 
-    async def run(self) -> None:
+    async def run(self, floor: asyncio.Semaphore) -> None:
+        """Acts in bursts, each once it has a place on the `floor`, and is idle between them."""
         weights: dict[Callable[[], Awaitable[None]], float] = {
             self._chat: 42,
             self._constrain: 8,
@@ -56,9 +58,11 @@ class App:
         self._link = await Link.open(self._socket, self._tally)
         await self._open()
         while not self._stop.is_set():
-            (action,) = self._script.choices(actions, cum_weights=bounds)
-            self._tally.actions[action.__name__.strip("_")] += 1
-            await action()
+            async with floor:
+                burst = self._script.choices(actions, cum_weights=bounds, k=self._script.choice(_BURSTS))
+                for action in itertools.takewhile(lambda _: not self._stop.is_set(), burst):
+                    self._tally.actions[action.__name__.strip("_")] += 1
+                    await action()
         await self._compare_history()
         await self._call("session.close")
         await self._link.hang_up()

@@ -83,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=1, metavar="N")
     parser.add_argument("--memory", metavar="SIZE", help="the daemon's budget")
     parser.add_argument("--threads", type=_positive, metavar="N", help="the daemon's engine threads")
+    parser.add_argument(
+        "--kv-writes", metavar="SIZE", help="KV that it may write (default: its usual allowance for flash)"
+    )
     return parser
 
 
@@ -111,7 +114,11 @@ def main(argv: list[str] | None = None) -> int:
     say = functools.partial(print, flush=True)
     with tempfile.TemporaryDirectory(prefix="llmuxd-soak-") as name:
         model = _model(parser, arguments, Path(name))
-        options = {"memory": arguments.memory, "threads": arguments.threads}
+        options = {
+            "memory": arguments.memory,
+            "threads": arguments.threads,
+            "kv_write_burst_bytes": arguments.kv_writes,
+        }
         try:
             outcome, checks = soak(Path(name), model, length, arguments.seed, say, **options)
         except (Fault, BenchError) as fault:

@@ -1,6 +1,7 @@
 """Drives a daemon with the simulated apps until the run is over or a promise is broken."""
 
 import asyncio
+import itertools
 import signal
 import time
 from collections.abc import Callable
@@ -11,8 +12,13 @@ from llmuxd.protocol.status import Status
 from llmuxd.tools.soak.app import App
 from llmuxd.tools.soak.gauges import Gauges, Reading
 from llmuxd.tools.soak.link import Link, Tally, require
+from llmuxd.tools.soak.script import Script
 
 APPS = 100
+# Mostly a few apps are busy and find their KV in the pool. In a storm all are, and hardly any does.
+_BUSY_APPS = 12
+_TURNS_BETWEEN_STORMS = 10_000
+_WARM_UP_GRAMMARS = 300
 _POLL_SECONDS = 0.25
 _HANG_SECONDS = 120
 _PROGRESS_LINES = 20
@@ -58,6 +64,7 @@ class Run:
         self._gauges = Gauges(pid)
         self._tally = Tally(self._fail)
         self._stop = asyncio.Event()
+        self._floor = asyncio.Semaphore(_BUSY_APPS)
         self._faults: list[Exception] = []
         self._started = time.monotonic()
 
@@ -80,21 +87,44 @@ class Run:
     async def _drive(self) -> Outcome:
         self._watcher = await Link.open(self._socket, self._tally)
         with_tools = (await self._watcher.call("hello"))["tools"]
+        await self._fill_grammar_cache()
         self._gauges.record(0, 0)
         before = self._gauges.readings[0]
         apps = [
             App(self._socket, self._tally, f"{self._seed}/{number}", with_tools, self._stop)
             for number in range(APPS)
         ]
-        await self._watch([asyncio.ensure_future(self._run_app(app)) for app in apps])
+        tasks = [asyncio.ensure_future(self._run_app(app)) for app in apps]
+        storms = asyncio.ensure_future(self._raise_storms())
+        await self._watch(tasks)
+        storms.cancel()
         seconds, status = time.monotonic() - self._started, await self._settled_status()
         after = self._gauges.read(self._tally.turns)
         await self._watcher.hang_up()
         return Outcome(seconds, self._tally, self._gauges, before, after, status)
 
+    async def _fill_grammar_cache(self) -> None:
+        """On a slow model the apps would take hours to, and that would look like a leak."""
+        script = Script(self._seed)
+        for _ in range(_WARM_UP_GRAMMARS):
+            # The grammar forces the one token, so the model computes nothing.
+            await self._watcher.call("generate", prompt="-", **script.constraint() | {"max_tokens": 1})
+        self._tally.turns = 0
+        self._tally.outcomes.clear()
+
+    async def _raise_storms(self) -> None:
+        for turns in itertools.count(0, _TURNS_BETWEEN_STORMS):
+            while self._tally.turns < turns:
+                await asyncio.sleep(_POLL_SECONDS)
+            self._tally.actions["storm"] += 1
+            for _ in range(APPS - _BUSY_APPS):
+                self._floor.release()
+            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.gather(*(self._floor.acquire() for _ in range(APPS - _BUSY_APPS)))
+
     async def _run_app(self, app: App) -> None:
         try:
-            await app.run()
+            await app.run(self._floor)
         except Exception as error:
             self._fail(error)
 

@@ -7,6 +7,7 @@ from typing import Any
 from llmuxd.tools.soak.link import require
 
 WINDOW = 512
+_WINDOWS = (WINDOW, *[WINDOW // 2] * 3, *[WINDOW // 3] * 4)
 _WORDS = (
     *("pump", "gate", "lamp", "why", "open", "the", "cold", "north", "tell me", "again"),
     *("温度", "🌡️", "한글", "<|im_end|>", "<tool_call>", "\n", '"', "{{ x }}"),
@@ -29,7 +30,7 @@ class Script(random.Random):
         return {
             "system": system,
             "priority": self.choice(_PRIORITIES),
-            "window": self.choice((WINDOW // 4, WINDOW // 4, WINDOW // 2, WINDOW // 2, WINDOW)),
+            "window": self.choice(_WINDOWS),
         }
 
     def options(self) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from llmuxd.tools.soak.gauges import private_level
 from llmuxd.tools.soak.run import APPS, Outcome, held
 
 _MOST_GROWTH_BYTES = MIB
-# With fewer, the apps have hardly begun and the daemon's bounded caches are still filling.
-_LEAST_WARM_UP_TURNS = 5 * APPS
+# With fewer, histories and the daemon's bounded caches are still filling, and that looks like a leak.
+_LEAST_WARM_UP_TURNS = 25 * APPS
 
 
 class Check(NamedTuple):
