@@ -18,7 +18,7 @@ _STATE_CELL_BYTES = 24
 GRAMMAR_CACHE_BYTES = 2 * MIB
 # Thread stacks, the engine's graph and scratch space, one message being decoded, tokenizer caches, SQLite,
 # the disk index, and slack for the allocator.
-_WORKING_BYTES = 11 * MIB
+_WORKING_BYTES = 9 * MIB
 _SAMPLER_TOKEN_BYTES = 28  # the candidate array and the token index
 _CONNECTION_BYTES = 12 * KIB
 _SESSION_BYTES = 4 * KIB

@@ -9,6 +9,7 @@ from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.observe.governor import LOW_SCORE, Governor, health_score
 from llmuxd.daemon.observe.status_file import StatusFile
 from llmuxd.daemon.scheduler.driver import Driver
+from llmuxd.daemon.scheduler.job import count_turns
 from llmuxd.protocol.status import Health
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Monitor:
             max(0, pool.unpromised_blocks) / pool.total_blocks,
             pool.fragmentation,
             scheduler.room.prompt_allocation.percentiles()["p95_ms"],
-            sum(job.picker is not None for job in scheduler.admission.waiting),
+            count_turns(scheduler.admission.waiting),
         )
         state = "stalled" if self._driver.stalled else "degraded" if governor.level else "ok"
         health: Health = {

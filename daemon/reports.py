@@ -14,6 +14,7 @@ from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.observe.prometheus import render_metrics
 from llmuxd.daemon.observe.timings import Latencies
 from llmuxd.daemon.scheduler.driver import Driver
+from llmuxd.daemon.scheduler.job import count_turns
 from llmuxd.daemon.server.services import Handler
 from llmuxd.daemon.sessions.registry import Registry
 from llmuxd.daemon.turns.desk import TurnDesk
@@ -127,8 +128,8 @@ class Reports:
         return {
             "state": self.driver.state,
             "threads": scheduler.pace.threads,
-            "running": len(admission.running),
-            "waiting": len(admission.waiting),
+            "running": count_turns(admission.running),
+            "waiting": count_turns(admission.waiting),
             "steps": counters.steps,
             "batch_tokens": counters.batch_tokens,
             "suspensions": admission.suspensions,

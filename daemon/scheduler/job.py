@@ -90,3 +90,8 @@ class Job:
     def streaming(self) -> bool:
         """Writing its reply, rather than reading a prompt or catching up after losing its KV."""
         return self.has_picked and self.pending <= 32
+
+
+def count_turns(jobs: list[Job]) -> int:
+    """Leaves out reading ahead, for which nobody is waiting."""
+    return sum(job.picker is not None for job in jobs)

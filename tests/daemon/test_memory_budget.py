@@ -88,5 +88,5 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(start_daemon, smol_
         wait_until(lambda: client.status()["memory"]["buffered_bytes"] > 22 * MIB)
         plan = client.status()["memory"]["plan"]
         assert peak_bytes(daemon) <= sum(plan.values()) <= 320 * MIB
-        print(f"peak {peak_bytes(daemon) / MIB:.1f} MiB of a plan of {sum(plan.values()) / MIB:.1f}")
+        print(f"peak {peak_bytes(daemon) / MIB:.1f} MiB, plan {sum(plan.values()) / MIB:.1f} MiB")
         assert "buffer space" in client.diagnostics()["snapshots"][-1]["reason"]
