@@ -37,10 +37,11 @@ class StoredCounters:
         self._path = directory / "counters.json"
         self._writable = writable
         self._lock = threading.Lock()
+        self.were_lost = False
         try:
             stored = dict(json.loads(self._path.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            stored = {}
+        except (OSError, ValueError, TypeError) as error:
+            stored, self.were_lost = {}, not isinstance(error, FileNotFoundError)
         self._values = {name: value for name, value in stored.items() if type(value) is int and value >= 0}
 
     def get(self, name: str) -> int | None:

@@ -1,5 +1,6 @@
 """The model's chat template, run in Jinja's sandbox."""
 
+import contextlib
 import json
 import time
 from typing import Any, ClassVar, NoReturn
@@ -59,7 +60,8 @@ class ChatTemplate:
         )
         try:
             self._template = environment.from_string(source)
-            shown = self._template.render(messages=[_entry("user", "probe")], add_generation_prompt=True)
+            self._no_tools = self._find_no_tools()
+            shown = self._render_probe(self._no_tools)
         except Exception as error:
             raise StartupError(f"the chat template does not work ({error}); {_OVERRIDE_HINT}") from None
         if "probe" not in shown:
@@ -69,6 +71,17 @@ class ChatTemplate:
         self._takes_repeats = self._shows("probe", [user, _entry("user", "probe")])
         tool = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
         self.takes_tools = self._shows("probe", [user], [tool]) and "<tool_call>" in source
+
+    def _render_probe(self, extra: dict[str, None]) -> str:
+        return self._template.render(messages=[_entry("user", "probe")], add_generation_prompt=True, **extra)
+
+    def _find_no_tools(self) -> dict[str, None]:
+        """Templates test `tools is none` or `tools is defined`. The wrong way fails, or says more."""
+        lengths = []
+        for extra in ({}, {"tools": None}):
+            with contextlib.suppress(Exception):
+                lengths.append((len(self._render_probe(extra)), len(extra), extra))
+        return min(lengths)[2] if lengths else {}
 
     def _shows(self, text: str, entries: list[Entry], tools: list[Entry] | None = None) -> bool:
         try:
@@ -94,7 +107,7 @@ class ChatTemplate:
         return folded
 
     def _run(self, entries: list[Entry], tools: list[Entry] | None, prompt_reply: bool) -> str:
-        extra = {"tools": tools} if tools else {}
+        extra = {"tools": tools} if tools else self._no_tools
         try:
             return self._template.render(messages=entries, add_generation_prompt=prompt_reply, **extra)
         except Exception as error:

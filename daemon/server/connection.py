@@ -8,7 +8,7 @@ import struct
 from typing import TYPE_CHECKING, Any, cast
 
 from llmuxd.daemon.buffers import Charge, Use
-from llmuxd.daemon.turns.operation import Answer, Caller
+from llmuxd.daemon.turns.operation import Answer, Caller, as_error
 from llmuxd.daemon.turns.turn import Turn
 from llmuxd.protocol import codec
 from llmuxd.protocol.errors import Code, LlmuxdError
@@ -97,9 +97,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
                 message := self._decoder.next_message()
             ):
                 self._handle(message)
-                if self._input_timer:
-                    self._input_timer.cancel()
-                    self._input_timer = None
+                self._stop_input_timer()
         except LlmuxdError as error:
             self.fail(error)
         if self._transport.is_closing():
@@ -120,12 +118,20 @@ class Connection(Caller, asyncio.BufferedProtocol):
         if not self._input.try_resize(self._limits.message_bytes * 9 // 8 + LARGE_READ_BYTES):
             self._server.wait_for_input_room(self)
             return False
-        if self._input_timer is None:
+        if self.congested:
+            # It is the daemon that has stopped reading, and the client is timed on its output instead.
+            self._stop_input_timer()
+        elif self._input_timer is None:
             error = LlmuxdError(
                 Code.TIMEOUT, "a message was left unfinished", limit=self._limits.unread_output_timeout_ms
             )
             self._input_timer = self._after_timeout(functools.partial(self.fail, error))
         return True
+
+    def _stop_input_timer(self) -> None:
+        if self._input_timer:
+            self._input_timer.cancel()
+            self._input_timer = None
 
     def _handle(self, message: codec.Message) -> None:
         if isinstance(message, codec.Request):
@@ -146,13 +152,23 @@ class Connection(Caller, asyncio.BufferedProtocol):
     # Output
 
     def _respond(self, request_id: int, is_repeatable: bool, answer: Answer) -> None:
-        if not isinstance(answer, LlmuxdError):
-            data = codec.encode_response(request_id, answer)
-            if not is_repeatable or len(data) <= max(READ_BYTES, self._server.budget.room(Use.OUTPUT)):
-                self._send(data)
-                return
-            answer = self._server.dispatcher.desk.out_of_buffers(len(data), Use.OUTPUT)
-        self._send(codec.encode_error(request_id, answer))
+        if self._transport.is_closing():
+            return
+        try:
+            if not isinstance(answer, LlmuxdError):
+                data = codec.encode_response(request_id, answer)
+                if is_repeatable and len(data) > max(READ_BYTES, self._output_room()):
+                    answer = self._server.dispatcher.desk.out_of_buffers(len(data), Use.OUTPUT)
+            if isinstance(answer, LlmuxdError):
+                data = codec.encode_error(request_id, answer)
+        except (ValueError, OverflowError, TypeError) as error:
+            data = codec.encode_error(request_id, as_error(error))
+        self._send(data)
+
+    def _output_room(self) -> int:
+        """Answers that were under way when a reader stalled may not take the room of every other client."""
+        budget = self._server.budget
+        return 0 if self.congested and self._output.size * 8 > budget.limit else budget.room(Use.OUTPUT)
 
     def notify(self, event: str, fields: dict[str, Any]) -> None:
         self._send(codec.encode_notification(event, fields))

@@ -78,6 +78,8 @@ class EditMethods:
         aborted = session.abort_turns() if is_open else 0
         if not amounts:
             return {"aborted": aborted}
+        if not is_open and any(turn.adds_to_history for turn in session.turns):
+            return {"aborted": 0, "kept": False}
 
         async def keep() -> Result:
             latest = session.latest
@@ -99,11 +101,11 @@ class EditMethods:
         def shorten() -> History:
             return self._prompter.start(old.preamble, (*old.messages[:-1], reply()), old.first)
 
-        if latest.committed:
-            await self._commit(session, await self._services.workers.run(len(text), shorten))
-        else:
+        if not latest.committed:
             await self._add(session, [*latest.asked, await self._services.workers.run(len(text), reply)])
             latest.committed = True
+        elif text != old.messages[-1].text:  # a reply that is kept whole keeps its tool calls too
+            await self._commit(session, await self._services.workers.run(old.size, shorten))
 
 
 def _leading(text: str, params: Params) -> str:

@@ -11,11 +11,21 @@ from llmuxd.daemon.sessions.session import Session
 from llmuxd.daemon.sessions.transcripts import Settings
 from llmuxd.daemon.turns.generation import ReplyOptions
 from llmuxd.daemon.turns.operation import Caller, Operation, Result
+from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.status import SessionInfo
 
 _SETTINGS = [setting.name for setting in fields(Settings)]
 _REMEMBERED_PROMPTS = 8
 _REMEMBERED_PROMPT_BYTES = 8192
+
+
+def _differing(params: Params, given: Preamble, stored: History) -> dict[str, str]:
+    """The parts of the preamble that were given and are not the stored ones, by their names on the wire."""
+    return {
+        wire: name
+        for wire, name in {"system": "system", "tools": "tools", "json_schema": "schema"}.items()
+        if wire in params and getattr(given, name) != getattr(stored.preamble, name)
+    }
 
 
 class LifecycleMethods:
@@ -41,6 +51,12 @@ class LifecycleMethods:
         changes = {name: params[name] for name in _SETTINGS if name in params}
         name = params.get("name")
         if name is not None and (known := self._registry.named(caller.uid, name)):
+            if (closing := known.closing) and closing.answer is None:
+                return at_once(caller, lambda: self._open_after(closing, caller, params))
+            history = known.settled_history
+            is_unchanged = replace(known.settings, **changes) == known.settings
+            if history and is_unchanged and not _differing(params, preamble, history):
+                return self._opened(known, history, resumed=True)
             return self._services.in_order(
                 caller, known, lambda: self._resume(known, params, preamble, changes)
             )
@@ -64,6 +80,14 @@ class LifecycleMethods:
 
         return self._services.in_order(caller, session, lambda: self._or_remove(session, create))
 
+    async def _open_after(self, closing: Operation, caller: Caller, params: Params) -> Result:
+        await closing.ended()
+        opened = self.open(caller, params)
+        answer = await opened.ended() if isinstance(opened, Operation) else opened
+        if isinstance(answer, LlmuxdError):
+            raise answer
+        return answer
+
     def _start(self, preamble: Preamble, kept: History, settings: Settings) -> History:
         """Checks that a preamble can be used, and puts `kept`'s messages after it. Runs on a text worker."""
         window = self._services.windows.of(settings)
@@ -86,20 +110,14 @@ class LifecycleMethods:
             raise
 
     def _opened(self, session: Session, history: History, resumed: bool) -> Result:
-        if history.preamble or history.messages:
+        if (history.preamble or history.messages) and not session.turns:
             self._services.read_ahead.plan(session, history, top_up=False, next_turn_tokens=0)
         return {"session": session.id, "resumed": resumed}
 
     async def _resume(self, session: Session, params: Params, given: Preamble, changes: Params) -> Result:
         old = history = await self._keeper.load(session)
         settings = replace(session.settings, **changes)
-        wire_names = {"system": "system", "tools": "tools", "json_schema": "schema"}
-        differing = {
-            wire: name
-            for wire, name in wire_names.items()
-            if wire in params and getattr(given, name) != getattr(old.preamble, name)
-        }
-        if differing:
+        if differing := _differing(params, given, old):
             policy = params.get("on_mismatch", "error")
             if policy == "error":
                 problem = "differs from the stored session's; set on_mismatch to reset or keep_history"
@@ -111,29 +129,23 @@ class LifecycleMethods:
             )
             self._keeper.make_room(session, history.weight)
             session.latest = None
+        elif "window" in changes:
+            self._services.windows.of(settings).require(history.system_length, 1)
         if history is not old or settings != session.settings:
             await self._keeper.commit(
                 session, history, session.receipt if history.messages else None, settings
             )
         return self._opened(session, history, resumed=True)
 
-    def _with_history(
-        self, caller: Caller, session: Session, use: Callable[[History], Awaitable[Result]]
-    ) -> Operation:
-        """Does not wait for running turns, which have changed nothing yet, but does for edits."""
+    def history(self, caller: Caller, params: Params) -> Result | Operation:
+        session = self._registry.get(caller, params["session"])
 
-        async def load_then_use() -> Result:
-            return await use(await self._keeper.load(session))
+        async def load() -> Result:
+            return {"messages": (await self._keeper.load(session)).to_wire()}
 
-        if (history := session.history) is not None and len(session.turns) == len(session.operations):
-            return at_once(caller, lambda: use(history))
-        return self._services.in_order(caller, session, load_then_use)
-
-    def history(self, caller: Caller, params: Params) -> Operation:
-        async def show(history: History) -> Result:
+        if history := session.settled_history:
             return {"messages": history.to_wire()}
-
-        return self._with_history(caller, self._registry.get(caller, params["session"]), show)
+        return self._services.in_order(caller, session, load)
 
     def fork(self, caller: Caller, params: Params) -> Operation:
         source = self._registry.get(caller, params["session"])
@@ -152,20 +164,27 @@ class LifecycleMethods:
 
             return await self._or_remove(fork, create)
 
-        return self._with_history(caller, source, copy)
+        async def load_then_copy() -> Result:
+            return await copy(await self._keeper.load(source))
+
+        if settled := source.settled_history:
+            return at_once(caller, lambda: copy(settled))
+        return self._services.in_order(caller, source, load_then_copy)
 
     def close(self, caller: Caller, params: Params) -> Result | Operation:
         session = self._registry.get(caller, params["session"], or_operator=True)
         disk = self._services.cache.disk
 
         async def erase() -> Result:
-            await self._keeper.delete_transcript(session)
+            if session.name is not None:
+                await self._keeper.delete_transcript(session)
             self._registry.remove(session, "closed")
             return await self._erased()
 
-        if session.name is not None:
-            session.abort_turns()
-            return self._services.in_order(caller, session, erase)
+        session.abort_turns()
+        if session.name is not None or session.is_being_edited:
+            session.closing = self._services.in_order(caller, session, erase)
+            return session.closing
         has_files = disk is not None and disk.holds_for(session.owner)
         self._registry.remove(session, "closed")
         return at_once(caller, self._erased) if has_files else {}

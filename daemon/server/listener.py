@@ -51,8 +51,12 @@ def bound_socket(path: Path) -> Iterator[socket.socket]:
             raise StartupError(f"cannot listen on {path}: {error.strerror}") from None
         finally:
             os.umask(umask)
+        bound = path.lstat()
         try:
             listener.listen()
             yield listener
         finally:
-            path.unlink(missing_ok=True)
+            # By now the name may be another daemon's, or a file's.
+            with contextlib.suppress(OSError):
+                if os.path.samestat(bound, path.lstat()):
+                    path.unlink()

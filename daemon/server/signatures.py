@@ -43,6 +43,7 @@ def _turn_id(name: str, value: Any) -> Any:
 
 def signatures(limits: Limits, context: int) -> dict[str, Signature]:
     text = p.text(limits.history_bytes)
+    prompt = p.text(limits.history_bytes, may_be_empty=False)
     schema = _json_map(limits.schema_bytes)
     tools = p.list_of(schema, 0, _MAX_TOOLS)
     priority = p.one_of(*PRIORITIES)
@@ -109,7 +110,7 @@ def signatures(limits: Limits, context: int) -> dict[str, Signature]:
         "session.list": Signature({}),
         "session.close": of_session,
         "generate": Signature(
-            {"messages": p.list_of(message, 1, _MAX_MESSAGES), "prompt": text, "tools": tools} | turn
+            {"messages": p.list_of(message, 1, _MAX_MESSAGES), "prompt": prompt, "tools": tools} | turn
         ),
         "cancel": Signature({"stream": p.integer()}, ("stream",)),
         "tokenize": Signature({"text": text}, ("text",)),

@@ -15,9 +15,11 @@ from llmuxd.daemon.sessions.transcripts import Receipt, Settings
 from llmuxd.daemon.sessions.window import Fit
 from llmuxd.daemon.tokens import Tokens, common_prefix
 from llmuxd.daemon.turns.choice import BranchPoint
+from llmuxd.daemon.turns.desk import outcome_of
 from llmuxd.daemon.turns.generation import Prompt, ReplyOptions
 from llmuxd.daemon.turns.operation import Caller, Operation, Result
 from llmuxd.daemon.turns.turn import Delivery, Turn
+from llmuxd.protocol.errors import Code
 
 _SAMPLING = [option.name for option in fields(Sampling)]
 # Memory for a token of a running turn: the prompt and the job's copy of it, or a piece of the reply.
@@ -72,19 +74,13 @@ class TurnMethods:
             "tokenize": self.tokenize,
         }
 
-    def _in_session(
-        self, caller: Caller, params: Params, work: Callable[[Turn, Session, Params], Awaitable[Result]]
+    def _create_turn(
+        self, caller: Caller, session: Session, params: Params, work: Callable[[Turn], Awaitable[Result]]
     ) -> Turn:
-        services = self._services
-        session = services.registry.get(caller, params["session"])
-        limit = services.limits.waiting_turns_per_session
-        if len(session.turns) > limit:
-            raise services.desk.busy(f"{limit} turns are already waiting in this session", limit=limit)
-        turn = services.desk.create(
-            caller, _delivery(params, session.settings.priority), lambda turn: work(turn, session, params)
-        )
-        services.registry.enqueue(session, turn)
-        return turn
+        desk, limit = self._services.desk, self._services.limits.waiting_turns_per_session
+        if sum(not turn.begun for turn in session.turns) >= limit:
+            raise desk.busy(f"{limit} turns are already waiting in this session", limit=limit)
+        return desk.create(caller, _delivery(params, session.settings.priority), work)
 
     def _writer(self, options: ReplyOptions) -> tuple[FreeWriter, int]:
         grammar = self._generator.grammar(options)
@@ -101,24 +97,40 @@ class TurnMethods:
         return Prompt(fit.prompt, self._services.window(session).tokens, session.owner, system_length)
 
     def chat(self, caller: Caller, params: Params) -> Turn:
-        return self._in_session(caller, params, self._chat)
+        session = self._services.registry.get(caller, params["session"])
+        turn = self._create_turn(
+            caller, session, params, lambda turn: self._chat(turn, session, params, latest)
+        )
+        turn.adds_to_history = True
+        asked = (Message("user", params["text"]),) if "text" in params else ()
+        latest = LatestTurn(turn.delivery.stream, asked, turn.progress)
 
-    async def _chat(self, turn: Turn, session: Session, params: Params) -> Result:
+        def remember_if_cut_short(_: Operation) -> None:
+            # Here and not in `_chat`, because an abort can come before any of that has run.
+            if turn.begun and not session.closed and outcome_of(turn) in ("aborted", Code.TIMEOUT):
+                session.latest = latest
+
+        turn.on_finish.append(remember_if_cut_short)
+        self._services.registry.enqueue(session, turn)
+        return turn
+
+    async def _chat(self, turn: Turn, session: Session, params: Params, latest: LatestTurn) -> Result:
         keeper = self._services.keeper
         old = await keeper.load(session)
         turn_id = params.get("turn_id")
         if session.receipt and session.receipt.turn_id == turn_id:
             turn.states.move(State.COMPLETING)
             turn.say(session.receipt.reply["text"])
+            if old.messages[-1].role == "assistant" and old.messages[-1].text == turn.progress.text:
+                session.latest, latest.committed = latest, True
             return session.receipt.reply
-        asked = (Message("user", params["text"]),) if "text" in params else ()
+        asked = latest.asked
         if not asked and (not old.messages or old.messages[-1].role == "assistant"):
             raise invalid("text", "is required, unless the history ends with a user's or a tool's message")
         options = _reply_options(params, old.preamble)
         window = self._services.window(session)
         room = window.reply_room(options.max_tokens)
         keeper.make_room(session, old.weight + sum(message.weight for message in asked))
-        latest = session.latest = LatestTurn(turn.delivery.stream, asked, turn.progress)
 
         def prepare() -> tuple[Fit, FreeWriter, int]:
             return window.fit(old, asked, room), *self._writer(options)
@@ -127,6 +139,7 @@ class TurnMethods:
         fit, writer, grammar_bytes = await self._workers.run(size, prepare)
         prompt = self._prompt(session, fit)
         self._hold(turn, prompt, options.max_tokens, grammar_bytes)
+        session.latest = latest
         written = await self._generator.write(turn, prompt, options, writer)
         turn.states.move(State.COMPLETING)
         reply = turn.reply(written.finish) | {
@@ -141,7 +154,7 @@ class TurnMethods:
 
         history = await self._workers.run(0, extend)
         await keeper.commit(session, history, session.receipt if turn_id is None else Receipt(turn_id, reply))
-        latest.committed = True
+        session.latest, latest.committed = latest, True
         session.counters["dropped_turns"] += fit.dropped_turns
         # The next turn is taken to be somewhat longer than this one.
         next_turn_tokens = 2 * (len(fit.prompt) - len(fit.base.stem)) + room
@@ -154,8 +167,10 @@ class TurnMethods:
             raise invalid(
                 "options", "are too long together", asked=size, limit=self._services.limits.history_bytes
             )
-        turn = self._in_session(caller, params, self._choose)
+        session = self._services.registry.get(caller, params["session"])
+        turn = self._create_turn(caller, session, params, lambda turn: self._choose(turn, session, params))
         turn.aborted_extras = {"choice": None, "index": None, "probabilities": []}
+        self._services.registry.enqueue(session, turn)
         return turn
 
     async def _choose(self, turn: Turn, session: Session, params: Params) -> Result:
@@ -190,15 +205,15 @@ class TurnMethods:
         preamble = Preamble(system, self._services.tools(params))
         options = _reply_options(params, preamble)
         window = self._services.windows.of(Settings())
-        size = History(preamble, tuple(messages)).size + len(params.get("prompt", ""))
+        size = History(preamble, tuple(messages)).size + len(params.get("prompt", "").encode())
         window.require(0, 0, size)
 
         def prepare() -> tuple[Tokens, FreeWriter, int]:
             vocabulary = self._services.vocabulary
-            if "prompt" not in params:
+            if "prompt" in params:
+                tokens = vocabulary.with_bos(vocabulary.encode(params["prompt"]))
+            else:
                 tokens = self._prompter.whole_prompt(preamble, messages)
-            elif not (tokens := vocabulary.with_bos(vocabulary.encode(params["prompt"]))):
-                raise invalid("prompt", "must not be empty")
             window.require(len(tokens), window.reply_room(options.max_tokens))
             return tokens, *self._writer(options)
 

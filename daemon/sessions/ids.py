@@ -15,10 +15,11 @@ class SessionIds:
         self._next = self._end = max(
             counters.get(_COUNTER) or 0, highest_stored // _RANGE * _RANGE + _RANGE * bool(highest_stored)
         )
-        if not self._reserve():
-            # With nowhere to write, the clock is all that can tell this run from the last such one.
-            self._next += time.time_ns() // 1000 % 2**52
-            self._end = self._next + _RANGE
+        if counters.were_lost or not self._reserve():
+            # The clock is all that can tell this run from the earlier ones.
+            now = time.time_ns() // 1000 % 2**52
+            self._next = self._end = max(now, self._next + now % _RANGE)
+            self._reserve()
 
     def _reserve(self) -> bool:
         self._end += _RANGE

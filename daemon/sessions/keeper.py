@@ -23,6 +23,12 @@ def not_found(session_id: int) -> LlmuxdError:
     return LlmuxdError(Code.NOT_FOUND, f"there is no session {session_id}", session=session_id)
 
 
+def _require_open(session: Session) -> None:
+    """An edit that is under way can outlive its session, and must then charge nothing to it."""
+    if session.closed:
+        raise not_found(session.id)
+
+
 class Keeper:
     def __init__(
         self,
@@ -46,6 +52,7 @@ class Keeper:
         self.all_sessions: Callable[[], Iterable[Session]] = tuple
 
     async def load(self, session: Session) -> History:
+        _require_open(session)
         if session.history is None:
             async with self._loading:
                 transcript = await self._storage.run(self._store.load, session.id)
@@ -64,6 +71,7 @@ class Keeper:
 
     def make_room(self, session: Session, weight: int) -> None:
         """Charges a history of `weight` bytes to the session, unloading idle named ones if need be."""
+        _require_open(session)
         if session.charge.try_resize(max(weight, session.charge.size)):
             return
         for other in sorted(self.all_sessions(), key=lambda other: other.used_at):
@@ -96,19 +104,17 @@ class Keeper:
         self._driver.wake()
 
     def _adopt(self, session: Session, history: History, receipt: Receipt | None) -> None:
-        if session.closed:
-            raise not_found(session.id)
+        _require_open(session)
         session.history, session.receipt, session.token_count = history, receipt, len(history.stem)
         self.settle(session)
 
     def settle(self, session: Session) -> None:
         """Charges exactly what the session holds."""
-        held = [session.history.weight] if session.history else []
-        held += [4 * len(session.receipt.reply["text"])] if session.receipt else []
-        if latest := session.latest:
-            held += [4 * (len(latest.progress.text) + len(latest.progress.tokens))]
-            held += [] if latest.committed else [message.weight for message in latest.asked]
-        session.charge.resize(sum(held))
+        held = session.history.weight if session.history else 0
+        held += 4 * len(session.receipt.reply["text"]) if session.receipt else 0
+        if not (session.latest and session.charge.try_resize(held + session.latest.weight)):
+            session.latest = None
+            session.charge.resize(held)
 
     async def _write(self, work: Callable[[], None]) -> None:
         try:

@@ -9,7 +9,7 @@ from llmuxd.daemon.engine.vocabulary import BREAK, Vocabulary
 from llmuxd.daemon.sessions.history import History, Message, Preamble
 from llmuxd.daemon.structured.schema import schema_instruction
 from llmuxd.daemon.tokens import Tokens, common_prefix, make_tokens
-from llmuxd.protocol.errors import LlmuxdError
+from llmuxd.protocol.errors import Code, LlmuxdError
 
 # More lone surrogates, which no client can send. They mark places in the template's output.
 _NEXT_TEXT = "\udc81"
@@ -44,7 +44,9 @@ class Prompter:
         return self._splice(history, added, self.whole_prompt)
 
     def whole_prompt(self, preamble: Preamble, messages: Sequence[Message]) -> Tokens:
-        return self._tokenize(self._render(preamble, messages, prompt_reply=True), messages)
+        if tokens := self._tokenize(self._render(preamble, messages, prompt_reply=True), messages):
+            return tokens
+        raise LlmuxdError(Code.INVALID_REQUEST, "the text is empty, so the model has nothing to reply to")
 
     def _stem(self, preamble: Preamble, messages: Sequence[Message]) -> Tokens:
         if messages and messages[-1].role != "assistant":

@@ -12,7 +12,6 @@ from llmuxd.daemon.sessions.read_ahead import ReadAhead
 from llmuxd.daemon.sessions.session import Session
 from llmuxd.daemon.sessions.transcripts import Record, Settings
 from llmuxd.daemon.turns.operation import Caller, Operation
-from llmuxd.daemon.turns.turn import Turn
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import Limits
 
@@ -99,6 +98,7 @@ class Registry:
     def on_disconnect(self, caller: Caller) -> None:
         for session in self:
             if session.opener is caller and session.name is None:
+                session.abort_turns()
                 self.remove(session, "disconnect")
 
     def remove(self, session: Session, reason: str) -> None:
@@ -115,11 +115,7 @@ class Registry:
         if session.idle_timer:
             session.idle_timer.cancel()
         for operation in reversed(list(session.operations)):
-            # A named session's turns were aborted when its close arrived; any here came after that.
-            if isinstance(operation, Turn) and session.name is None:
-                operation.abort()
-            else:
-                operation.refuse(not_found(session.id))
+            operation.refuse(not_found(session.id))
         self._read_ahead.cancel(session)
         self._keeper.release(session)
         self._events.add("session closed", session=session.id, uid=session.uid, reason=reason)

@@ -25,6 +25,11 @@ class LatestTurn:
     progress: Progress
     committed: bool = False
 
+    @property
+    def weight(self) -> int:
+        asked = 0 if self.committed else sum(message.weight for message in self.asked)
+        return asked + 4 * (len(self.progress.text) + len(self.progress.tokens))
+
 
 class Session:
     def __init__(self, id: int, uid: int, name: str | None, settings: Settings, charge: Charge) -> None:
@@ -45,11 +50,22 @@ class Session:
         self.operations: deque[Operation] = deque()  # the first is running
         self.used_at = asyncio.get_running_loop().time()
         self.idle_timer: asyncio.TimerHandle | None = None
+        self.closing: Operation | None = None  # its latest `session.close`, which may fail
         self.closed = False
 
     @property
     def turns(self) -> list[Turn]:
         return [operation for operation in self.operations if isinstance(operation, Turn)]
+
+    @property
+    def is_being_edited(self) -> bool:
+        """Whether anything but turns is under way. Unlike a turn, an edit is brief and cannot be aborted."""
+        return len(self.operations) > len(self.turns)
+
+    @property
+    def settled_history(self) -> History | None:
+        """The history, unless it has to be waited for. A running turn has changed nothing yet."""
+        return None if self.is_being_edited else self.history
 
     def enqueue(self, operation: Operation, on_idle: Callable[["Session"], None]) -> None:
         def on_finish(_: Operation) -> None:
@@ -78,8 +94,10 @@ class Session:
         if isinstance(answer, LlmuxdError):
             self.last_error = {"code": answer.code, "message": answer.message}
             self.counters["failed_turns"] += 1
-        elif answer:
-            self.counters["aborted_turns" if answer.get("finish") == "aborted" else "turns"] += 1
+        elif answer and answer.get("finish") == "aborted":
+            self.counters["aborted_turns"] += 1
+        elif progress.prompt_tokens:  # a repeated turn_id has none, and is no new turn
+            self.counters["turns"] += 1
         self.counters.update(
             prompt_tokens=progress.prompt_tokens,
             cached_tokens=progress.cached_tokens,

@@ -16,6 +16,7 @@ from llmuxd.daemon.tokens import make_tokens
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 FORMAT_VERSION = 1
+_HEADER = struct.Struct(">60xi")  # a database file, up to its user_version
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE sessions (
@@ -68,6 +69,19 @@ def _from_json(text: str | None) -> Any:
     return None if text is None else json.loads(text)
 
 
+def _newer_format(path: Path) -> str | None:
+    """Reads the file's header itself, because SQLite would replay a journal just to open it."""
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(b"SQLite format 3\0"):
+        return None
+    if (version := _HEADER.unpack(header)[0]) > FORMAT_VERSION:
+        return f"format {version}"
+    # This version never writes such a log, and the true format number may still be in it.
+    log = Path(f"{path}-wal")
+    return "a write-ahead log" if log.exists() and log.stat().st_size else None
+
+
 class TranscriptStore:
     def __init__(self, path: Path, model: bytes) -> None:
         self._path = path
@@ -81,15 +95,14 @@ class TranscriptStore:
         try:
             if not self._path.exists():
                 os.close(open_private(str(self._path), os.O_CREAT | os.O_WRONLY))
-            db = sqlite3.connect(self._path, check_same_thread=False, timeout=1)
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                db.close()
+            if newer := _newer_format(self._path):
                 self.is_newer = True
                 self.problem = (
-                    f"{self._path} has format {version}, from a newer llmuxd; this one reads {FORMAT_VERSION}"
+                    f"{self._path} has {newer}, from a newer llmuxd; this one reads {FORMAT_VERSION}"
                 )
                 return []
+            db = sqlite3.connect(self._path, check_same_thread=False, timeout=1)
+            (version,) = db.execute("PRAGMA user_version").fetchone()
             # A rollback journal, unlike a write-ahead log, keeps no copy of erased text.
             for pragma in (
                 "journal_mode = TRUNCATE",

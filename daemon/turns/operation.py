@@ -50,6 +50,14 @@ class Operation:
     def begun(self) -> bool:
         return self._task is not None
 
+    async def ended(self) -> Answer:
+        if self.answer is None:
+            finished = asyncio.Event()
+            self.on_finish.append(lambda _: finished.set())
+            await finished.wait()
+        assert self.answer is not None
+        return self.answer
+
     def refuse(self, error: LlmuxdError) -> None:
         """Ends it if it has not begun. Once begun it is brief, and is left to finish."""
         if not self.begun and self.answer is None:

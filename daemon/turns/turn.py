@@ -62,6 +62,7 @@ class Turn(Operation):
         self.progress = Progress()
         self.states = StateMachine()
         self.aborted_extras: Result = {}
+        self.adds_to_history = False
         self._jobs: set[Job] = set()
         self._interruption: LlmuxdError | None = None
         self._interrupted = self._announced = False
