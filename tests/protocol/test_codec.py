@@ -227,11 +227,13 @@ def chain(levels):
 def test_the_weight_covers_the_dearest_messages(filler, text_bytes, memory):
     decoder = Decoder(MIB)
     data = encode_request(1, "m", {"filler": filler, "text": "🌡" + "x" * text_bytes})
-    before = memory()[0]
     decoder.feed(data)
     message = decoder.next_message()
     assert type(message) is Request
-    assert memory()[0] - before <= decoder.last_weight <= 6.5 * MIB
+    # Measured by what dropping it frees: decoding may also grow the interpreter's table of interned keys.
+    held = memory()[0]
+    del message
+    assert 4 * text_bytes < held - memory()[0] <= decoder.last_weight <= 6.5 * MIB
 
 
 def test_the_buffer_is_given_back(memory):
