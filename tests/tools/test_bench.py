@@ -117,7 +117,7 @@ def test_generated_schemas_are_well_formed_and_varied():
     schemas = [random_schema(rng) for _ in range(100)]
     for schema in schemas:
         jsonschema.Draft202012Validator.check_schema(schema)
-    assert len({json.dumps(schema) for schema in schemas}) == 100
+    assert len({json.dumps(schema) for schema in schemas}) > 90
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ def draw_chart(results: Results, path: Path) -> None:
     rows = math.ceil(len(results.comparisons) / 2)
     figure = Figure(figsize=(10, 0.5 + 1.3 * rows), layout="constrained")
     setup = results.setup
-    figure.suptitle(f"{setup['model']}, {setup['threads']} threads, {setup['memory']}", parse_math=False)
+    figure.suptitle(f"{setup['model']}, {setup['memory']}, threads: {setup['threads']}", parse_math=False)
     for position, each in enumerate(results.comparisons, 1):
         axes = figure.add_subplot(rows, 2, position)
         entries = [entry for entry in (each.ours, each.peer, each.ollama) if entry]

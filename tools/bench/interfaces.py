@@ -124,7 +124,7 @@ def each_interface(rig: Rig) -> Iterator[Row | Skipped]:
     with rig.daemon() as daemon:
         for tokens in (12, rig.size(1200, 200)):
             text = prose.passage(tokens)
-            daemon.ask(SYSTEM, text, 1)
+            daemon.converse(SYSTEM).say(text, 1)  # left open, since closing a session erases its KV
             for name, timer in _TIMERS.items():
                 title = f"one token after {tokens:,} cached ones, through {name}"
                 try:

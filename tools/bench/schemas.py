@@ -26,10 +26,11 @@ def random_schema(rng: random.Random) -> Schema:
 
 
 def wide_schema(prefix: str, size_bytes: int) -> Schema:
-    """An object of many optional fields, of about that size as JSON."""
-    fields = {"enum": ["low", "medium", "high"]}
-    count = size_bytes // len(json.dumps({f"{prefix}_000": fields}))
-    return object_schema({f"{prefix}_{number}": fields for number in range(count)}, required=[])
+    """An object of about that size as JSON, with one field in ten required."""
+    field = {"enum": ["low", "medium", "high"]}
+    count = size_bytes // (len(json.dumps({f"{prefix}_000": field})) + 2)
+    keys = [f"{prefix}_{number}" for number in range(count)]
+    return object_schema(dict.fromkeys(keys, field), required=keys[9::10])
 
 
 def _object(rng: random.Random, depth: int) -> Schema:

@@ -157,7 +157,13 @@ RACES = {
         conversations,
         [
             Measure(f"{_CONVERSATIONS}: p95 first text", "ms", 6, 10, p95),
-            Measure(f"the same: time for all {FOLLOW_UPS} follow-ups of 12 tokens", "s", 3, 4, _time_for_all),
+            Measure(
+                f"32 conversations: time for all {FOLLOW_UPS} follow-ups of 12 tokens",
+                "s",
+                3,
+                4,
+                _time_for_all,
+            ),
         ],
         screening_rounds=12,
     ),

@@ -113,11 +113,11 @@ class Suite:
         if name == "stream":
             plain = self._own_entries(race, speculate=False)[-1]
             self._results.comparisons.append(
-                replace(last, title="the same, llmuxd not speculating", ours=plain)
+                replace(last, title=f"{last.title}, llmuxd not speculating", ours=plain)
             )
         if name == "quoting" and self._peer:
             [speculating] = self._best(name, race, self._llama_servers(with_speculation(self._settings)))
-            title = "the same, llama-server speculating too"
+            title = f"{last.title}, llama-server speculating too"
             self._results.comparisons.append(
                 Comparison(title, last.unit, True, None, None, last.ours, speculating)
             )

@@ -1,7 +1,6 @@
 """The daemon, with the start and end of every call to the engine's decoder and sampler written to a file."""
 
 import struct
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, BinaryIO
@@ -26,4 +25,4 @@ def run(record_path: str) -> None:
     with open(record_path, "wb", buffering=0) as record:
         llama.llama_decode = _timed(llama.llama_decode, record)
         llama.llama_sampler_sample = _timed(llama.llama_sampler_sample, record)
-        sys.exit(main())
+        main()
