@@ -86,6 +86,7 @@ def test_a_pulled_model_needs_no_network_and_the_last_is_the_default(hub):
     assert default_model() == smol
     assert json.loads(pull("Granite", "--json").stdout) == {"path": str(granite), "bytes": len(GGUF)}
     assert pull_recipe(RECIPES["smollm2"]) == smol  # as the tests do
+    assert pull("--no-default", "smollm2").stdout == f"{smol}\n"
     assert default_model() == granite
     assert hub.requests == 0
     granite.unlink()

@@ -27,12 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the daemon's budget, such as 320M (default: as llmuxd)",
     )
+    parser.add_argument("--no-default", action="store_true", help="leave the daemon's default model as it is")
 
 
 def run(args: argparse.Namespace) -> int:
     try:
         model = _pull(args)
-        set_default_model(model)
+        if not args.no_default:
+            set_default_model(model)
     except ModuleNotFoundError as error:
         print(
             f"llmuxctl pull needs {error.name}. Install the `pull` extra:\n  {_install_command()}",
