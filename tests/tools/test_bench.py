@@ -10,6 +10,7 @@ import pytest
 
 from llmuxd.tools.bench.chart import draw_chart
 from llmuxd.tools.bench.contender import Turn
+from llmuxd.tools.bench.own_daemon import OwnConversation
 from llmuxd.tools.bench.process import BenchError
 from llmuxd.tools.bench.prose import Prose
 from llmuxd.tools.bench.race import Measure, Race, best_entries
@@ -75,6 +76,15 @@ def test_when_no_setting_fits_the_smallest_is_reported_as_over_budget():
 
 def test_a_reply_that_stops_early_is_timed_as_a_whole_one():
     assert Turn("", 100, 130, 0, 0, generated_tokens=4).ms_for(12) == pytest.approx(210)
+
+
+def test_the_token_that_ends_a_reply_is_counted_as_the_peers_count_it(daemon):
+    with daemon.client() as client:
+        for max_tokens, end_tokens in ((3, 0), (40, 1)):
+            turn = OwnConversation(client.open("Be brief."), []).say(
+                "What is the capital of France?", max_tokens
+            )
+            assert turn.generated_tokens == len(client.tokenize(turn.text)) + end_tokens
 
 
 def test_percentiles_are_by_nearest_rank():

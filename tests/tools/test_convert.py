@@ -1,6 +1,8 @@
 """The converted models against their publishers' tokenizers, and against known answers."""
 
 import functools
+import subprocess
+import sys
 
 import huggingface_hub
 import pytest
@@ -65,3 +67,12 @@ def test_granite_prints_tool_markup_but_not_its_control_tokens():
     tokens = model.tokenize("<|start_of_role|><tool_call></tool_call><|fim_pad|><|end_of_text|>")
     assert len(tokens) == 5
     assert model.text(tokens) == "<tool_call></tool_call>"
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_the_daemon_can_run_a_model_in_the_least_memory_that_it_is_chosen_for(recipe):
+    options = ["--check", f"--model={pull_recipe(recipe)}", f"--memory={recipe.least_memory_bytes}"]
+    checked = subprocess.run(
+        [sys.executable, "-m", "llmuxd.daemon", *options], capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stderr

@@ -97,7 +97,9 @@ class OwnConversation(Conversation):
         stream = self.session.stream(text, max_tokens=max_tokens, temperature=0, json_schema=schema)
         timed = read_stream(started, stream)
         usage = stream.reply.usage
-        turn = Turn(*timed, usage["prompt_tokens"], usage["cached_tokens"], usage["completion_tokens"])
+        # The token that ends a reply costs a step, and the peers count it. Under a schema we need none.
+        generated = usage["completion_tokens"] + (stream.reply.finish == "stop" and not schema)
+        turn = Turn(*timed, usage["prompt_tokens"], usage["cached_tokens"], generated)
         self.reread_tokens = max(0, self._known_tokens - turn.cached_tokens)
         self._known_tokens = computed_tokens(turn)
         self.dropped_turns = stream.reply.dropped_turns

@@ -37,8 +37,8 @@ RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("granite", *_GRANITE, "Q5_K_M", 384 * MIB),
-        Recipe("smollm2", *_SMOLLM2, "Q8_0", 240 * MIB),
-        Recipe("smollm2-q4", *_SMOLLM2, "Q4_0", 180 * MIB),
+        Recipe("smollm2", *_SMOLLM2, "Q8_0", 250 * MIB),
+        Recipe("smollm2-q4", *_SMOLLM2, "Q4_0", 176 * MIB),
     )
 }
 
