@@ -5,14 +5,15 @@ from typing import Any
 
 from llmuxd.daemon.structured.compilation import spend, unenforceable
 from llmuxd.daemon.structured.conjunction import Conjunction, Schema
-from llmuxd.daemon.structured.containers import SPACED, Layout, Member
+from llmuxd.daemon.structured.containers import COMPACT, SPACED, Layout, Member
 from llmuxd.daemon.structured.document import Document
 from llmuxd.daemon.structured.keywords import TYPES
 from llmuxd.daemon.structured.nodes import Choice, Node, Rule, choice, series
 from llmuxd.daemon.structured.scalars import constrained_number, constrained_string, listed_values
 from llmuxd.daemon.structured.strings import string_other_than
 
-DEFAULT_LAYOUT = SPACED
+# It gave more right answers than SPACED (see tools/accuracy), in fewer tokens.
+DEFAULT_LAYOUT = COMPACT
 _MAX_DISTINCT_VALUES = 8
 _AN_OBJECT = {"type": "object"}
 _A_STRING = {"type": "string"}

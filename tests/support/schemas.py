@@ -50,7 +50,7 @@ def accepts(grammar, text):
 
 
 def spelled(value):
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def random_text(grammar, rng, max_bytes=4000):

@@ -25,11 +25,11 @@ def test_forced_text(body, written, forced):
 def test_json_must_end_at_its_closing_brace():
     schema = {"properties": {"n": {"type": "integer", "minimum": 1, "maximum": 10}}, "required": ["n"]}
     start = new_cache().for_schema(schema).start
-    assert start.forced() == b'{"n": '
-    assert start.advance(b'{"n": 1').forced() == b""
-    assert start.advance(b'{"n": 2').forced() == b"}"
-    assert start.advance(b'{"n": 10}').must_end
-    assert start.advance(b'{"n": 10} ') is None
+    assert start.forced() == b'{"n":'
+    assert start.advance(b'{"n":1').forced() == b""
+    assert start.advance(b'{"n":2').forced() == b"}"
+    assert start.advance(b'{"n":10}').must_end
+    assert start.advance(b'{"n":10} ') is None
 
 
 def test_a_refused_text_leaves_the_state_usable():

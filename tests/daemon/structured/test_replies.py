@@ -100,7 +100,7 @@ def test_json_ends_at_its_closing_brace_and_a_turn_can_override_the_session(daem
     with daemon.client() as client, client.open("Be brief.", json_schema=SWITCH) as session:
         reply = session.chat("hello")
         assert reply.finish == "stop"
-        assert re.fullmatch(r'\{"on": (true|false)\}', reply.text)
+        assert re.fullmatch(r'\{"on":(true|false)\}', reply.text)
         assert session.chat("hello", json_schema={"const": [1]}).text == "[1]"
         assert session.chat("hello", max_tokens=2).finish == "length"
 

@@ -185,15 +185,15 @@ def test_patterns_and_formats_keep_their_values(keywords, allowed, refused):
 
 def test_items_as_a_list_means_a_tuple():
     grammar = new_cache().for_schema({"type": "array", "items": [INTEGER, STRING], "additionalItems": False})
-    assert accepts(grammar, '[1, "a"]')
-    assert not accepts(grammar, '[1, "a", 2]')
+    assert accepts(grammar, '[1,"a"]')
+    assert not accepts(grammar, '[1,"a",2]')
 
 
 def test_big_ordinary_schemas_compile():
     words = [f"device_{number * 7919:x}" for number in range(1900)]
     assert accepts(check_walks({"enum": words}), spelled(words[-1]))
     fields = {f"field_{n}": {"type": "integer", "minimum": 0, "maximum": n + 1} for n in range(200)}
-    assert accepts(check_walks({"type": "object", "properties": fields}, 5), '{"field_199": 200}')
+    assert accepts(check_walks({"type": "object", "properties": fields}, 5), '{"field_199":200}')
 
 
 @pytest.mark.parametrize(
