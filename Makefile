@@ -27,6 +27,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/mypy --strict tools/examples/*.py
 
 bench: $(READY)
 	$(BIN)/llmuxctl bench --model $(SMALL_MODEL) --memory 320M --threads 2 \

@@ -9,7 +9,7 @@ from pathlib import Path
 from llmuxd.board.cpu import usable_cores
 from llmuxd.board.memory import default_budget, process_memory
 from llmuxd.daemon import memory_plan
-from llmuxd.daemon.allocator import return_free_pages
+from llmuxd.daemon.allocator import on_huge_pages, return_free_pages
 from llmuxd.daemon.config import Config, least_buffer_bytes
 from llmuxd.daemon.engine import probe
 from llmuxd.daemon.engine.context import Context, ContextShape
@@ -48,7 +48,7 @@ def load(config: Config) -> Loaded:
         raise StartupError("there is no model: run `llmuxctl pull` to fetch one, or give --model FILE")
     budget = config.memory or default_budget()
     shape, needs, repack = _rehearse(path, config, budget)
-    with ThreadPoolExecutor(1) as hasher:
+    with ThreadPoolExecutor(1) as hasher, on_huge_pages():
         identity = hasher.submit(fingerprint, path)
         model = Model(path, repack=repack)
     vocabulary = Vocabulary(model)
@@ -65,7 +65,8 @@ def load(config: Config) -> Loaded:
     window = config.context or min(
         model.trained_context or DEFAULT_POOL_TOKENS, plan.pool_tokens, DEFAULT_POOL_TOKENS
     )
-    context = Context(model, shape)
+    with on_huge_pages():
+        context = Context(model, shape)
     return Loaded(
         path.stem, model, context, shape, vocabulary, template, plan, window, identity.result(), alignment
     )

@@ -21,7 +21,7 @@ from llmuxd.protocol.limits import MIB
 _MAGIC = b"LMXKV001"
 _HEADER = struct.Struct(f"<8s{KEY_BYTES}sII")  # magic, key, payload size, CRC-32 of the payload
 HEADER_BYTES = _HEADER.size
-_NAME = re.compile(r"([0-9a-f]{32})-([0-9]{1,9})-([0-9]{1,9})\.(system|[0-9]{1,16})")
+_NAME = re.compile(r"([0-9a-f]{32})-(0|[1-9][0-9]{0,8})-([1-9][0-9]{0,8})\.(system|[1-9][0-9]{0,15})")
 # Left free for transcripts, which cannot be recomputed.
 _SPARE_BYTES = 8 * MIB
 

@@ -3,7 +3,7 @@
 from llmuxd.daemon.engine.step import Feed
 from llmuxd.daemon.scheduler.job import Job, Rank
 from llmuxd.daemon.scheduler.lookup import MAX_GUESSES
-from llmuxd.daemon.scheduler.pace import Pace, step_cost
+from llmuxd.daemon.scheduler.pace import Pace, even_out, step_cost
 from llmuxd.daemon.scheduler.room import Room
 from llmuxd.daemon.scheduler.shares import Ageing, ClientShares
 from llmuxd.daemon.tokens import Tokens, make_tokens
@@ -71,6 +71,7 @@ class Batcher:
                     job.pending, tokens_left, max(chunk, 0 if batch and not batch[-1][0].streaming else 8)
                 )
                 count = min(count, job.chunk_cap)
+                count = even_out(count, job.pending) if len(prompts) == 1 else count
             if count <= 0:
                 break
             whole = count == job.pending

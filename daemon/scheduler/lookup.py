@@ -8,7 +8,7 @@ _MAX_MATCH = 32
 
 
 class PromptLookup:
-    """A wrong guess costs a third of a step, so after misses only longer matches are trusted."""
+    """A wrong guess costs much of a step, so after misses only longer matches are trusted."""
 
     __slots__ = ("_needed",)
 
@@ -28,7 +28,7 @@ class PromptLookup:
         return tokens[end : end + min(count, most)]
 
     def record(self, guessed: int, accepted: int) -> None:
-        if accepted * 3 < guessed:
+        if accepted * 2 < guessed:
             self._needed = min(self._needed + 2, _MAX_MATCH)
         elif accepted == guessed:
             self._needed = max(self._needed - 1, _MIN_MATCH)

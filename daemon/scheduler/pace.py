@@ -5,11 +5,19 @@ _TOKEN_COST = 0.33
 _STREAM_GAP_SECONDS = 0.15
 _LONGEST_STEP_SECONDS = 2.0
 _MIN_CHUNK = 8
-_FAST_KERNEL_CHUNK = 64  # the engine's tiled attention needs this many tokens
+# The engine's fast attention works on tiles of this many tokens, and is not used for fewer. Its slow one
+# takes as long over about a third of them.
+TILE_TOKENS = 64
 
 
 def step_cost(tokens: int) -> float:
     return 1 + _TOKEN_COST * tokens
+
+
+def even_out(count: int, pending: int) -> int:
+    """Shortens a prompt's last chunk but one, if that leaves the last a whole tile."""
+    leaves_slow_tail = TILE_TOKENS // 3 < pending - count < TILE_TOKENS
+    return pending - TILE_TOKENS if leaves_slow_tail and pending >= 2 * TILE_TOKENS else count
 
 
 class Pace:
@@ -32,9 +40,9 @@ class Pace:
         short = someone_waits or self.level >= 1
         seconds = _STREAM_GAP_SECONDS if short else _LONGEST_STEP_SECONDS
         tokens = int(seconds / (self._unit_seconds * _TOKEN_COST)) if self._unit_seconds else 0
-        least = _MIN_CHUNK if short else _FAST_KERNEL_CHUNK
-        most = self.batch_tokens // 4 if self.level >= 1 else self.batch_tokens
-        return min(most, max(least, tokens // _MIN_CHUNK * _MIN_CHUNK))
+        if short and (self.level >= 1 or tokens < TILE_TOKENS * 0.6):
+            return min(TILE_TOKENS // 2, max(_MIN_CHUNK, tokens // _MIN_CHUNK * _MIN_CHUNK))
+        return min(self.batch_tokens, max(1, tokens // TILE_TOKENS) * TILE_TOKENS)
 
     @property
     def background_divisor(self) -> int:

@@ -143,7 +143,7 @@ def test_chunks_shrink_while_someone_streams_and_under_strain():
         rig.run(lambda: prompt.computed)
         return prompt.computed
 
-    assert first_chunk(level=1) <= 32 < first_chunk(streaming=True) < 64 < first_chunk() == 128
+    assert first_chunk(level=1) <= 32 < first_chunk(streaming=True) == 63 < first_chunk() == 128
 
 
 def test_at_the_last_level_one_turn_runs_at_a_time_and_interactive_still_goes_first():
@@ -207,3 +207,11 @@ def test_an_engine_failure_ends_only_the_turns_in_its_step():
     assert [outcome.code for outcome in hit.listener.outcomes] == ["internal"]
     assert spared.listener.tokens == text(2, 20)
     rig.check_ledger()
+
+
+def test_a_prompt_does_not_end_in_a_chunk_just_short_of_a_tile():
+    rig, chunks = Rig(), []
+    rig.submit(text(1, 300), [])
+    while rig.half_step():
+        chunks += [len(feed.tokens) for feed in rig.step.feeds] if rig.step else []
+    assert chunks == [128, 108, 64]
