@@ -9,6 +9,7 @@ from llmuxd.protocol.limits import MIB
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
+_HUGE_PAGE = 2 * MIB
 _LARGE_BYTES = 16 * MIB  # more than a thread's stack
 _libc = ctypes.CDLL(None)
 
@@ -38,8 +39,14 @@ def on_huge_pages() -> Iterator[None]:
         edges = [start, *(edge for old in before if start <= old[0] < end for edge in old), end]
         for low, high in zip(edges[::2], edges[1::2], strict=True):
             if high - low >= _LARGE_BYTES:
-                for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE):
-                    _libc.madvise(ctypes.c_void_p(low), ctypes.c_size_t(high - low), advice)
+                _advise(low, high - low, _MADV_HUGEPAGE)
+                # Page by page, since collapsing stops at the first that has not been touched yet.
+                for page in range(low + -low % _HUGE_PAGE, high - _HUGE_PAGE + 1, _HUGE_PAGE):
+                    _advise(page, _HUGE_PAGE, _MADV_COLLAPSE)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
 
 
 def _anonymous_ranges() -> list[tuple[int, int]]:
