@@ -196,8 +196,11 @@ class App:
         await turn
         await self._open()
 
+    def _repeatable_request(self) -> dict[str, Any]:
+        return {"text": self._script.text(), "turn_id": next(self._labels), **_LONG_REPLY}
+
     async def _disconnect(self) -> None:
-        request = {"text": self._script.text(), "turn_id": next(self._labels), **_LONG_REPLY}
+        request = self._repeatable_request()
         await self._some_way_into(self._call("session.chat", **request))
         await self._reconnect(request)
 
@@ -219,7 +222,7 @@ class App:
 
     async def _read_slowly(self) -> None:
         """Stops reading once a reply has begun, now and then for long enough to be dropped."""
-        request = {"text": self._script.text(), "turn_id": next(self._labels), **_LONG_REPLY}
+        request = self._repeatable_request()
         link, turn = self._link, self._call("session.chat", **request)
         await turn.began.wait()
         link.may_be_lost = True

@@ -135,7 +135,7 @@ class Run:
         status: Status = await call
         return status
 
-    async def _watch(self, apps: list["asyncio.Future[None]"]) -> None:
+    async def _watch(self, apps: list["asyncio.Task[None]"]) -> None:
         tally, lines = self._tally, 0
         work, worked_at = (0, 0), time.monotonic()
         while not all(app.done() for app in apps):
