@@ -6,6 +6,7 @@ from enum import Enum
 class Use(Enum):
     """The value is the most of the budget that the use may take. None can fill it and shut the others out."""
 
+    SHORT_INPUT = 0.1
     INPUT = 0.25
     HISTORY = 0.55
     REQUEST = 0.85

@@ -142,14 +142,21 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         # Indentation would otherwise join a key to the value above it.
         lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
-        starts_with_key = next((line[0] != "[" for line in lines if line and line[0] not in "#;"), False)
-        ini.read_file(["[ ]"] * starts_with_key + lines, str(path))
+        # Keys may come before any section, so the file is given one of its own, as line 0.
+        ini.read_file(["[ ]", *lines])
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8 text") from None
-    except configparser.Error as error:
-        raise StartupError(f"{path} is not a valid INI file: {' '.join(str(error).split())}") from None
+    except configparser.DuplicateOptionError as error:
+        raise StartupError(f"{path}: {error.option} is set twice") from None
+    except configparser.DuplicateSectionError as error:
+        raise StartupError(f"{path}: [{error.section}] appears twice") from None
+    except configparser.ParsingError as error:
+        number = error.errors[0][0] - 1
+        raise StartupError(
+            f"{path}: line {number} must be `key = value`, not {lines[number - 1]!r}"
+        ) from None
     values = {}
     for key, text in (item for section in ini.sections() for item in ini.items(section)):
         name = key.replace("-", "_")
@@ -170,10 +177,9 @@ def load_config(argv: list[str]) -> Config:
             values[name] = _parse(name, text, _flag(name))
     given = frozenset(values)
     limits = Limits(**{name: values.pop(name) for name in _LIMIT_KINDS.keys() & given})
-    if limits.buffer_bytes < least_buffer_bytes(limits):
-        raise StartupError(
-            f"buffer_bytes must be at least {least_buffer_bytes(limits)}, to hold messages of message_bytes"
-        )
+    if limits.buffer_bytes < (least := least_buffer_bytes(limits)):
+        where = f"{arguments.config}: " if arguments.config and arguments.buffer_bytes is None else ""
+        raise StartupError(f"{where}buffer_bytes must be at least {least}, to hold messages of message_bytes")
     return Config(**values, limits=limits, given=given, check=arguments.check)
 
 

@@ -12,6 +12,7 @@ from llmuxd.daemon.turns.operation import Answer, Caller, as_error
 from llmuxd.daemon.turns.turn import Turn
 from llmuxd.protocol import codec
 from llmuxd.protocol.errors import Code, LlmuxdError
+from llmuxd.protocol.limits import KIB
 
 if TYPE_CHECKING:
     from llmuxd.daemon.server.server import Server
@@ -20,7 +21,10 @@ READ_BYTES = 4096
 LARGE_READ_BYTES = 65_536
 _PEER_CREDENTIALS = struct.Struct("iII")
 # Their answers can be large and can be asked for again, so they are refused when there is no room for them.
-_REPEATABLE = {"session.history", "session.list", "tokenize", "metrics", "diagnostics"}
+# The value is how far one may overdraw the buffers, since an operator has to look when they are full.
+_OVERDRAFTS = dict.fromkeys(("session.history", "tokenize"), 0) | dict.fromkeys(
+    ("session.list", "metrics", "diagnostics"), 512 * KIB
+)
 
 
 class Connection(Caller, asyncio.BufferedProtocol):
@@ -29,6 +33,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._server = server
         self._limits = server.limits
         self._decoder = codec.Decoder(self._limits.message_bytes)
+        self._short_input = Charge(server.budget, Use.SHORT_INPUT)
         self._input = Charge(server.budget, Use.INPUT)
         self._output = Charge(server.budget, Use.OUTPUT)
         self._written = 0
@@ -51,8 +56,8 @@ class Connection(Caller, asyncio.BufferedProtocol):
             if timer:
                 timer.cancel()
         self._decoder = codec.Decoder(0)
-        self._input.resize(0)
-        self._output.resize(0)
+        for charge in (self._short_input, self._input, self._output):
+            charge.resize(0)
         self._leave()
         self._server.forget(self)
 
@@ -110,12 +115,12 @@ class Connection(Caller, asyncio.BufferedProtocol):
     def _make_input_room(self) -> bool:
         """A long message is read on only once there is room for all of it, so half-read ones cannot jam."""
         if self._decoder.buffered_bytes <= READ_BYTES:
-            if self._input.size:
+            if self._input.size or self._short_input.size:
                 self._input.resize(0)
+                self._short_input.resize(0)
                 self._server.offer_input_room()
             return True
-        # The decoder's buffer grows by an eighth at a time.
-        if not self._input.try_resize(self._limits.message_bytes * 9 // 8 + LARGE_READ_BYTES):
+        if not self._reserve_input():
             self._server.wait_for_input_room(self)
             return False
         if self.congested:
@@ -126,6 +131,18 @@ class Connection(Caller, asyncio.BufferedProtocol):
                 Code.TIMEOUT, "a message was left unfinished", limit=self._limits.unread_output_timeout_ms
             )
             self._input_timer = self._after_timeout(functools.partial(self.fail, error))
+        return True
+
+    def _reserve_input(self) -> bool:
+        """Messages of ordinary length have room of their own, so stalled huge ones cannot hold them up."""
+        known = max(self._decoder.pending_bytes, self._decoder.buffered_bytes)
+        # The decoder's buffer grows by an eighth at a time.
+        is_short = known <= self._limits.message_bytes // 4 and not self._input.size
+        if is_short and self._short_input.try_resize((known + READ_BYTES) * 9 // 8):
+            return True
+        if not self._input.try_resize(self._limits.message_bytes * 9 // 8 + LARGE_READ_BYTES):
+            return False
+        self._short_input.resize(0)
         return True
 
     def _stop_input_timer(self) -> None:
@@ -140,24 +157,24 @@ class Connection(Caller, asyncio.BufferedProtocol):
                     self, message.method == "hello" and message.params.get("operator") is True
                 )
             if not self._transport.is_closing():
-                respond = functools.partial(self._respond, message.id, message.method in _REPEATABLE)
+                respond = functools.partial(self._respond, message.id, _OVERDRAFTS.get(message.method))
                 self._server.dispatcher.dispatch(
                     self, message.method, message.params, self._decoder.last_weight, respond
                 )
         elif isinstance(message, codec.BadRequest):
-            self._respond(message.id, False, message.error)
+            self._respond(message.id, None, message.error)
         elif isinstance(message, codec.Response):
             raise LlmuxdError(Code.INVALID_REQUEST, "the daemon sends no requests, so it takes no responses")
 
     # Output
 
-    def _respond(self, request_id: int, is_repeatable: bool, answer: Answer) -> None:
+    def _respond(self, request_id: int, overdraft: int | None, answer: Answer) -> None:
         if self._transport.is_closing():
             return
         try:
             if not isinstance(answer, LlmuxdError):
                 data = codec.encode_response(request_id, answer)
-                if is_repeatable and len(data) > max(READ_BYTES, self._output_room()):
+                if overdraft is not None and len(data) > max(READ_BYTES, self._output_room() + overdraft):
                     answer = self._server.dispatcher.desk.out_of_buffers(len(data), Use.OUTPUT)
             if isinstance(answer, LlmuxdError):
                 data = codec.encode_error(request_id, answer)
@@ -168,7 +185,8 @@ class Connection(Caller, asyncio.BufferedProtocol):
     def _output_room(self) -> int:
         """Answers that were under way when a reader stalled may not take the room of every other client."""
         budget = self._server.budget
-        return 0 if self.congested and self._output.size * 8 > budget.limit else budget.room(Use.OUTPUT)
+        share = budget.limit // 4 - self._output.size if self.congested else budget.limit
+        return min(budget.room(Use.OUTPUT), share)
 
     def notify(self, event: str, fields: dict[str, Any]) -> None:
         self._send(codec.encode_notification(event, fields))

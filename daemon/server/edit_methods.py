@@ -79,18 +79,19 @@ class EditMethods:
         if not amounts:
             return {"aborted": aborted}
         if not is_open and any(turn.adds_to_history for turn in session.turns):
-            return {"aborted": 0, "kept": False}
+            return {"aborted": 0, "kept": False, "dropped_turns": 0}
 
         async def keep() -> Result:
             latest = session.latest
             if latest is None or latest.stream != stream:
-                return {"aborted": aborted, "kept": False}
-            await self._keep(session, latest, _leading(latest.progress.text, params))
-            return {"aborted": aborted, "kept": True}
+                return {"aborted": aborted, "kept": False, "dropped_turns": 0}
+            dropped = await self._keep(session, latest, _leading(latest.progress.text, params))
+            return {"aborted": aborted, "kept": True, "dropped_turns": dropped}
 
         return self._services.in_order(caller, session, keep)
 
-    async def _keep(self, session: Session, latest: LatestTurn, text: str) -> None:
+    async def _keep(self, session: Session, latest: LatestTurn, text: str) -> int:
+        """Returns how many turns left the window to make room."""
         old = await self._keeper.load(session)
 
         def reply() -> Message:
@@ -102,10 +103,14 @@ class EditMethods:
             return self._prompter.start(old.preamble, (*old.messages[:-1], reply()), old.first)
 
         if not latest.committed:
-            await self._add(session, [*latest.asked, await self._services.workers.run(len(text), reply)])
+            dropped = await self._add(
+                session, [*latest.asked, await self._services.workers.run(len(text), reply)]
+            )
             latest.committed = True
-        elif text != old.messages[-1].text:  # a reply that is kept whole keeps its tool calls too
+            return dropped
+        if text != old.messages[-1].text:  # a reply that is kept whole keeps its tool calls too
             await self._commit(session, await self._services.workers.run(old.size, shorten))
+        return 0
 
 
 def _leading(text: str, params: Params) -> str:

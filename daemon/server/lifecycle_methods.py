@@ -8,6 +8,7 @@ from llmuxd.daemon.server.params import Params, invalid
 from llmuxd.daemon.server.services import Handler, Services, at_once
 from llmuxd.daemon.sessions.history import History, Preamble
 from llmuxd.daemon.sessions.session import Session
+from llmuxd.daemon.sessions.states import State
 from llmuxd.daemon.sessions.transcripts import Settings
 from llmuxd.daemon.turns.generation import ReplyOptions
 from llmuxd.daemon.turns.operation import Caller, Operation, Result
@@ -68,9 +69,7 @@ class LifecycleMethods:
             return self._opened(session, blank, resumed=False)
 
         async def create() -> Result:
-            history = await self._services.workers.run(
-                preamble.size, self._start, preamble, History(), session.settings
-            )
+            history = await self._start(preamble, History(), session.settings)
             if is_plain and preamble.size <= _REMEMBERED_PROMPT_BYTES:
                 if len(self._blanks) >= _REMEMBERED_PROMPTS:
                     del self._blanks[next(iter(self._blanks))]
@@ -88,13 +87,16 @@ class LifecycleMethods:
             raise answer
         return answer
 
-    def _start(self, preamble: Preamble, kept: History, settings: Settings) -> History:
-        """Checks that a preamble can be used, and puts `kept`'s messages after it. Runs on a text worker."""
-        window = self._services.windows.of(settings)
+    async def _start(self, preamble: Preamble, kept: History, settings: Settings) -> History:
+        """Checks that a preamble can be used, and puts `kept`'s messages after it."""
+        window, generator = self._services.windows.of(settings), self._services.generator
         window.require(0, 0, preamble.size)
-        self._services.generator.grammar(ReplyOptions(schema=preamble.schema))
-        self._services.generator.grammar(ReplyOptions(tools=preamble.tools))
-        history = window.prompter.start(preamble, kept.messages, kept.first)
+        for options in (ReplyOptions(schema=preamble.schema), ReplyOptions(tools=preamble.tools)):
+            if options.constraint_hash is not None:
+                await self._services.workers.run(generator.work_size(options, 0), generator.grammar, options)
+        history = await self._services.workers.run(
+            preamble.size + kept.size, window.prompter.start, preamble, kept.messages, kept.first
+        )
         window.require(history.system_length, 1)
         return history
 
@@ -124,9 +126,7 @@ class LifecycleMethods:
                 raise invalid(next(iter(differing)), problem, session=session.id)
             preamble = replace(old.preamble, **{name: getattr(given, name) for name in differing.values()})
             kept = old if policy == "keep_history" else History()
-            history = await self._services.workers.run(
-                preamble.size + kept.size, self._start, preamble, kept, settings
-            )
+            history = await self._start(preamble, kept, settings)
             self._keeper.make_room(session, history.weight)
             session.latest = None
         elif "window" in changes:
@@ -182,7 +182,7 @@ class LifecycleMethods:
             return await self._erased()
 
         session.abort_turns()
-        if session.name is not None or session.is_being_edited:
+        if session.name is not None or session.is_being_edited or session.states.state is State.COMPLETING:
             session.closing = self._services.in_order(caller, session, erase)
             return session.closing
         has_files = disk is not None and disk.holds_for(session.owner)
@@ -206,6 +206,10 @@ class LifecycleMethods:
             # The message may quote the owner's schema.
             error = {"code": error["code"], "message": ""}
         counters = session.counters
+        is_running = session.states.state is State.RUNNING
+        residence = (
+            "memory" if is_running else self._services.cache.residence(session.owner, session.token_count)
+        )
         return {
             "session": session.id,
             "name": session.name,
@@ -215,7 +219,7 @@ class LifecycleMethods:
             "state": session.states.state.value,
             "tokens": session.token_count,
             "window": self._services.window(session).tokens,
-            "residence": self._services.cache.residence(session.owner, session.token_count),
+            "residence": residence,
             "idle_ms": 0
             if session.operations
             else int((asyncio.get_running_loop().time() - session.used_at) * 1000),

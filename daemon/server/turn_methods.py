@@ -55,11 +55,6 @@ def _reply_options(params: Params, preamble: Preamble) -> ReplyOptions:
     )
 
 
-def _work_size(params: Params, text_bytes: int) -> int:
-    """How much there is to tokenize and compile. Schemas are many times more work than text."""
-    return text_bytes + 8 * (len(params.get("grammar", "")) + Preamble(schema=params.get("json_schema")).size)
-
-
 class TurnMethods:
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -135,7 +130,7 @@ class TurnMethods:
         def prepare() -> tuple[Fit, FreeWriter, int]:
             return window.fit(old, asked, room), *self._writer(options)
 
-        size = _work_size(params, sum(message.size for message in asked))
+        size = self._generator.work_size(options, sum(message.size for message in asked))
         fit, writer, grammar_bytes = await self._workers.run(size, prepare)
         prompt = self._prompt(session, fit)
         self._hold(turn, prompt, options.max_tokens, grammar_bytes)
@@ -218,7 +213,9 @@ class TurnMethods:
             return tokens, *self._writer(options)
 
         async def work(turn: Turn) -> Result:
-            tokens, writer, grammar_bytes = await self._workers.run(_work_size(params, size), prepare)
+            tokens, writer, grammar_bytes = await self._workers.run(
+                self._generator.work_size(options, size), prepare
+            )
             prompt = Prompt(tokens, window.tokens)
             self._hold(turn, prompt, options.max_tokens, grammar_bytes)
             written = await self._generator.write(turn, prompt, options, writer)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llmuxd.daemon.engine.template import ChatTemplate
@@ -17,6 +18,10 @@ _REPLY = re.compile("\udc82([0-9]+)\udc83([^\udc82\udc84]*)\udc84")
 _STRAY_MARKS = re.compile("\udc82[0-9]*\udc83?|[\udc81\udc83\udc84]")
 # Beyond this many messages, only the last few are rendered again.
 _SHORT_HISTORY = 8
+_PROBE_MESSAGES = [
+    Message("assistant" if index % 2 else "user", f"text {index} " + "and more " * 60 * (index == 1) + "ends")
+    for index in range(65)
+]
 
 Render = Callable[[Preamble, Sequence[Message]], Tokens]
 
@@ -25,7 +30,10 @@ class Prompter:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
         self._template = template
         self._vocabulary = vocabulary
-        self._can_splice = self._splices_like_a_full_render()
+        # Each shortcut is on while it is tried on this template.
+        self._can_mark = self._can_splice = True
+        self._can_mark = self._passes(self._marks_change_nothing)
+        self._can_splice = self._passes(self._splices_like_a_full_render)
 
     def start(self, preamble: Preamble, messages: Sequence[Message] = (), first: int = 0) -> History:
         """A history with its tokens worked out from scratch."""
@@ -71,17 +79,23 @@ class Prompter:
                 return history.stem[:kept] + after[same:]
         return render(history.preamble, (*messages, *added))
 
-    def _splices_like_a_full_render(self) -> bool:
-        """Not so for a template that numbers its turns, for one."""
-        self._can_splice = True
-        preamble = Preamble("rules")
-        roles = ("user", "assistant") * _SHORT_HISTORY
-        messages = [Message(role, f"text {index}") for index, role in enumerate((*roles, "user"))]
+    def _passes(self, probe: Callable[[Preamble, list[Message]], bool]) -> bool:
         try:
-            spliced = self.prompt(self.start(preamble, messages[:-1]), messages[-1:])
-            return spliced == self.whole_prompt(preamble, messages)
+            return probe(Preamble("rules"), _PROBE_MESSAGES)
         except LlmuxdError:
             return False
+
+    def _marks_change_nothing(self, preamble: Preamble, messages: list[Message]) -> bool:
+        """Not so for a template that cuts earlier replies to a length, or escapes them."""
+        plain = messages[:5]
+        marked = [replace(m, tokens=make_tokens()) if m.role == "assistant" else m for m in plain]
+        shown = self._render(preamble, marked, prompt_reply=True)
+        return _STRAY_MARKS.sub("", shown) == self._render(preamble, plain, prompt_reply=True)
+
+    def _splices_like_a_full_render(self, preamble: Preamble, messages: list[Message]) -> bool:
+        """Not so for a template that numbers its turns, or shows only the latest."""
+        history = self.extend(self.start(preamble, messages[:-3]), messages[-3:-1])
+        return self.prompt(history, messages[-1:]) == self.whole_prompt(preamble, messages)
 
     def _render(
         self,
@@ -100,7 +114,7 @@ class Prompter:
 
     def _entry(self, index: int, message: Message) -> dict[str, Any]:
         content = self._escape(message.text)
-        if message.tokens is not None:
+        if message.tokens is not None and self._can_mark:
             return {"role": message.role, "content": f"\udc82{index}\udc83{content}\udc84"}
         entry = {"role": message.role, "content": content}
         if message.tool_calls:

@@ -17,7 +17,15 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct(">60xi")  # a database file, up to its user_version
+# A rollback journal, unlike a write-ahead log, keeps no copy of erased text.
+_PRAGMAS = """
+PRAGMA journal_mode = TRUNCATE;
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = ON;
+PRAGMA cache_size = -256;
+"""
 _SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
 BEGIN;
 CREATE TABLE sessions (
     id INTEGER PRIMARY KEY, uid INTEGER NOT NULL, name TEXT NOT NULL, settings TEXT NOT NULL,
@@ -69,6 +77,13 @@ def _from_json(text: str | None) -> Any:
     return None if text is None else json.loads(text)
 
 
+def _settings(text: str) -> Settings:
+    try:
+        return Settings(**json.loads(text))
+    except (ValueError, TypeError):
+        return Settings()  # one damaged row must not cost every session
+
+
 def _newer_format(path: Path) -> str | None:
     """Reads the file's header itself, because SQLite would replay a journal just to open it."""
     with path.open("rb") as file:
@@ -87,58 +102,64 @@ class TranscriptStore:
         self._path = path
         self._model = model
         self._db: sqlite3.Connection | None = None
+        self._may_connect = self._is_writable = False
         self.problem = "the state directory cannot be used"
         self.is_newer = False
 
     def open(self) -> list[Record]:
         """Lists the stored sessions. If the store is unusable it is left as it is, and `problem` says why."""
         try:
-            if not self._path.exists():
-                os.close(open_private(str(self._path), os.O_CREAT | os.O_WRONLY))
-            if newer := _newer_format(self._path):
+            # Otherwise a later try could find sessions that the daemon was never told of.
+            self._may_connect = not (self._path.exists() and self._path.stat().st_size)
+            if not self._may_connect and (newer := _newer_format(self._path)):
                 self.is_newer = True
                 self.problem = (
                     f"{self._path} has {newer}, from a newer llmuxd; this one reads {FORMAT_VERSION}"
                 )
                 return []
-            db = sqlite3.connect(self._path, check_same_thread=False, timeout=1)
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            # A rollback journal, unlike a write-ahead log, keeps no copy of erased text.
-            for pragma in (
-                "journal_mode = TRUNCATE",
-                "synchronous = FULL",
-                "secure_delete = ON",
-                "cache_size = -256",
-            ):
-                db.execute(f"PRAGMA {pragma}")
-            if version == 0:
-                db.execute("PRAGMA auto_vacuum = FULL")
-                db.executescript(_SCHEMA)
-            rows = db.execute("SELECT id, uid, name, settings, tokens FROM sessions").fetchall()
-            records = [Record(*row[:3], Settings(**json.loads(row[3])), row[4]) for row in rows]  # type: ignore[call-arg]
-        except (OSError, sqlite3.Error, ValueError, TypeError) as error:
+            rows = self._connect().execute("SELECT id, uid, name, settings, tokens FROM sessions").fetchall()
+        except (OSError, sqlite3.Error) as error:
             self.problem = f"{self._path} cannot be used: {error}"
             return []
-        self._db, self.problem = db, ""
-        return records
+        self._may_connect, self.problem = True, ""
+        return [Record(id, uid, name, _settings(text), tokens) for id, uid, name, text, tokens in rows]
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._db and (self._is_writable or not os.access(self._path, os.W_OK)):
+            return self._db
+        if not self._path.exists():
+            os.close(open_private(str(self._path), os.O_CREAT | os.O_WRONLY))
+        # SQLite quietly opens a file on a read-only disk for reading, and never tries again.
+        is_writable = os.access(self._path, os.W_OK)
+        db = sqlite3.connect(self._path, check_same_thread=False, timeout=1)
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.callback(db.close)
+            db.executescript(_PRAGMAS)
+            if db.execute("PRAGMA user_version").fetchone() == (0,):
+                db.executescript(_SCHEMA)
+            unless_ready.pop_all()
+        if self._db:
+            self._db.close()
+        self._db, self._is_writable = db, is_writable
+        return db
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        if self._db is None:
+    def _transaction(self, **details: int) -> Iterator[sqlite3.Connection]:
+        if not self._may_connect:
             raise LlmuxdError(Code.STORAGE, f"named sessions are unavailable: {self.problem}")
         try:
-            with self._db:
-                yield self._db
-        except (sqlite3.Error, ValueError, TypeError, struct.error) as error:
+            with self._connect() as db:
+                yield db
+        except (OSError, sqlite3.Error, ValueError, TypeError, struct.error) as error:
             # Only SQLite's operational messages are sure to quote no stored text.
-            is_plain = isinstance(error, sqlite3.DatabaseError) and "decode" not in str(error)
+            is_plain = isinstance(error, OSError | sqlite3.DatabaseError) and "decode" not in str(error)
             reason = str(error) if is_plain else "the transcript is damaged"
             raise LlmuxdError(
-                Code.STORAGE, f"the session store failed: {reason}", full="is full" in reason
+                Code.STORAGE, f"the session store failed: {reason}", full="is full" in reason, **details
             ) from None
 
     def load(self, session: int) -> Transcript:
-        with self._transaction() as db:
+        with self._transaction(session=session) as db:
             query = "SELECT system, tools, schema, receipt FROM preambles JOIN sessions ON id = session"
             query += " WHERE id = ?"
             system, tools, schema, receipt = db.execute(query, (session,)).fetchone()

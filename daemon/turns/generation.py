@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from llmuxd.daemon.engine.pickers import FreeWriter, GrammarWriter
 from llmuxd.daemon.engine.sampler import Sampler, Sampling
@@ -30,6 +32,11 @@ class ReplyOptions:
     gbnf: str | None = None
     tools: list[dict[str, Any]] | None = None
     must_call: bool = False
+
+    @cached_property
+    def constraint_hash(self) -> int | None:
+        constraint = (self.schema, self.gbnf, self.tools or None)
+        return None if constraint == (None, None, None) else hash((repr(constraint), self.must_call))
 
 
 class Prompt(NamedTuple):
@@ -60,6 +67,15 @@ class Generator:
         self._token_gap = token_gap
         self._jump_forward = jump_forward
         self._index = TokenIndex(vocabulary.read_piece, vocabulary.size)
+        self._compiled: WeakValueDictionary[int | None, Grammar] = WeakValueDictionary()
+
+    def work_size(self, options: ReplyOptions, text_bytes: int) -> int | None:
+        """For the text workers. A few bytes of schema can be slow to compile, so that is never short work."""
+        return (
+            text_bytes
+            if options.constraint_hash is None or options.constraint_hash in self._compiled
+            else None
+        )
 
     def grammar(self, options: ReplyOptions) -> Grammar | None:
         """Compiles, so it runs on a text worker."""
@@ -72,6 +88,7 @@ class Generator:
         else:
             return None
         self._index.prepare()
+        self._compiled[options.constraint_hash] = grammar
         return grammar
 
     def writer(self, options: ReplyOptions, grammar: Grammar | None) -> FreeWriter:
