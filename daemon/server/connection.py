@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import select
 import socket
 import struct
 from typing import TYPE_CHECKING, Any, cast
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 READ_BYTES = 4096
 LARGE_READ_BYTES = 65_536
+_HANG_UP_CHECK_SECONDS = 0.02
 _PEER_CREDENTIALS = struct.Struct("iII")
 # Their answers can be large and can be asked for again, so they are refused when there is no room for them.
 # The value is how far one may overdraw the buffers, since an operator has to look when they are full.
@@ -39,6 +41,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._written = 0
         self._input_timer: asyncio.TimerHandle | None = None
         self._output_timer: asyncio.TimerHandle | None = None
+        self._ending_timer: asyncio.TimerHandle | None = None
         self.on_probation = False  # it holds a place that is kept for llmuxctl
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -52,7 +55,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._server.admit(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in (self._input_timer, self._output_timer):
+        for timer in (self._input_timer, self._output_timer, self._ending_timer):
             if timer:
                 timer.cancel()
         self._decoder = codec.Decoder(0)
@@ -61,9 +64,22 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._leave()
         self._server.forget(self)
 
-    def eof_received(self) -> None:
-        self._leave()
-        self.close()
+    def eof_received(self) -> bool:
+        if self._ending_timer is None:
+            self._close_once_answered()
+        return True
+
+    def _close_once_answered(self) -> None:
+        """A client that has only finished writing, as one in a shell pipe does, is still owed its answers."""
+        # The loop has no event for a hang-up that follows the end of input.
+        hang_up = select.poll()
+        hang_up.register(self._transport.get_extra_info("socket"), select.POLLHUP)
+        if self.operations and not hang_up.poll(0):
+            loop = asyncio.get_running_loop()
+            self._ending_timer = loop.call_later(_HANG_UP_CHECK_SECONDS, self._close_once_answered)
+        else:
+            self._leave()
+            self.close()
 
     def _leave(self) -> None:
         self.departed = True

@@ -65,11 +65,10 @@ def test_answers_already_under_way_to_a_stalled_reader_leave_room_for_others(con
     greedy = Wire(daemon.socket)
     session = greedy.open(system="x" * 7000, name="large")
     # Behind an edit, all of these are accepted before the first is answered.
-    requests = [("session.reset", {"session": session})] + [("session.history", {"session": session})] * 90
-    for _ in range(3):
-        greedy.send_together(*requests)
-        wait_until(lambda: wire.info(session)["idle_ms"] > 20)
-    assert held_by(wire)["bytes"] < MIB // 2
+    requests = [("session.reset", {"session": session})] + [("session.history", {"session": session})] * 110
+    greedy.send_together(*requests)
+    wait_until(lambda: wire.info(session)["idle_ms"] > 20 and held_by(wire)["bytes"] > 200 * KIB)
+    assert held_by(wire)["bytes"] < 350 * KIB
 
 
 def test_an_unfinished_message_gives_up_its_room_in_the_end(connect):

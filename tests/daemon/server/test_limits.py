@@ -7,7 +7,7 @@ import pytest
 
 from llmuxd.protocol.limits import KIB, MIB
 from support.daemon import wait_until
-from support.tiny_daemon import UNENDING, chat_request, held_by, start_unending
+from support.tiny_daemon import chat_request, held_by, start_unending
 from support.wire import Wire
 
 SMALL_BUFFERS = {"message_bytes": "64K", "buffer_bytes": "1M"}
@@ -134,13 +134,12 @@ def test_the_queue_is_bounded_but_has_room_for_an_interactive_turn(connect):
 
 def test_waiting_turns_are_bounded_by_the_buffers(connect):
     _, wire = connect(**SMALL_BUFFERS)
-    sessions = [wire.open() for _ in range(3)]
-    wire.send_together(*(chat_request(session, "hi", **UNENDING) for session in sessions))
-    ids = wire.send_together(*(chat_request(session, "x" * 60_000) for session in sessions * 4))
+    session = wire.open()
+    start_unending(wire, session)
+    ids = wire.send_together(*[chat_request(session, "x" * 60_000)] * 4)
     assert_busy(wire.error(ids[-1]), MIB)
     assert held_by(wire)["bytes"] <= MIB
-    for session in sessions:
-        wire.call("session.close", session=session)
+    wire.call("session.close", session=session)
     wait_until(lambda: held_by(wire)["bytes"] == 0)
 
 

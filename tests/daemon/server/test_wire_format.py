@@ -4,7 +4,8 @@ import msgpack
 import pytest
 
 from llmuxd.protocol.limits import MIB
-from support.tiny_daemon import start_unending
+from support.daemon import wait_until
+from support.tiny_daemon import UNENDING, start_unending
 from support.wire import Wire
 
 
@@ -76,6 +77,23 @@ def test_pipelined_requests_each_get_exactly_one_response(wire):
     assert [wire.response(id)[0] is None for id in ids] == [True, False, True, False] * 100
     wire.socket.shutdown(socket.SHUT_WR)
     assert wire.read_to_end() == []
+
+
+def test_a_client_that_has_finished_writing_still_gets_its_answers(wire):
+    request = wire.send("generate", prompt="hi", temperature=0, max_tokens=200)
+    wire.socket.shutdown(socket.SHUT_WR)
+    assert wire.result(request)["finish"] == "length"
+    assert wire.read_to_end() == []
+
+
+def test_a_hang_up_after_the_end_of_input_aborts_the_turn(tiny, wire):
+    with Wire(tiny.socket) as leaver:
+        session = leaver.open(name="stays")
+        leaver.send("session.chat", session=session, text="go", **UNENDING)
+        leaver.socket.shutdown(socket.SHUT_WR)
+        wait_until(lambda: wire.info(session)["state"] == "running")
+    wait_until(lambda: wire.info(session)["state"] != "running")
+    assert wire.info(session)["state"] == "aborted"
 
 
 def test_a_quick_answer_overtakes_a_slow_one(wire):
