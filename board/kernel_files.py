@@ -1,18 +1,29 @@
 """Reading /proc and /sys, where a file may be absent on one kernel and fail to read on another."""
 
+import errno
 import os
 from pathlib import Path
 
 ROOT = Path("/")
 
+# Failures that are about this process, and say nothing of the file.
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# One entry for each of the few files that a board has.
+_last_readings: dict[Path, str] = {}
+
 
 def read_text(path: Path) -> str:
-    """The file's text, or "" where the kernel has nothing to say."""
+    """The file's text, or "" where the kernel has nothing to say.
+
+    While we cannot open files the last reading stands, so that a hot board is not taken for a cool one.
+    """
     try:
         with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.readall() or b"").strip()
-    except OSError:
-        return ""
+            _last_readings[path] = os.fsdecode(file.readall() or b"").strip()
+    except OSError as error:
+        if error.errno not in _OUT_OF_RESOURCES:
+            _last_readings.pop(path, None)
+    return _last_readings.get(path, "")
 
 
 def read_number(path: Path) -> float | None:

@@ -86,7 +86,8 @@ def test_neighbours_in_a_cgroup_take_room_but_their_idle_cache_does_not(tmp_path
     files = V2 | {
         f"{SERVICE}/memory.max": 400 * MIB,
         f"{SERVICE}/memory.current": 320 * MIB,
-        f"{SERVICE}/memory.stat": f"file_mapped {10 * MIB}\ninactive_file {150 * MIB}\nactive_file {60 * MIB}",
+        f"{SERVICE}/memory.stat": f"file_mapped {10 * MIB}\ninactive_file {150 * MIB}\n"
+        f"active_file {60 * MIB}",
     }
     assert budget_mib(tmp_path, files, held_mib=20) == 400 - 100 - 16
 

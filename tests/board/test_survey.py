@@ -1,3 +1,5 @@
+import resource
+
 import msgpack
 import pytest
 
@@ -114,3 +116,15 @@ def test_readings_follow_the_kernel_and_a_fan_is_not_throttling(tmp_path):
     assert board.strain()[:3] == (90, None, True)
     (tmp_path / THERMAL / "thermal_zone0/temp").unlink()
     assert board.strain().temperature_c is None
+
+
+def test_the_last_readings_stand_while_no_file_can_be_opened(tmp_path):
+    board = Board(board_tree(tmp_path, zone(0, 90000, passive=80)))
+    before = board.strain(), board.describe()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        during = board.strain(), board.describe()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert during == before and during[0].temperature_c == 90
