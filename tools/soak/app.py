@@ -160,17 +160,10 @@ class App:
             if finished:
                 del self._transcript.messages[-2:]
             else:
-                self._transcript.drop(result.get("dropped_turns") or await self._unreported_drops())
+                self._transcript.drop(result["dropped_turns"])
             self._transcript.add("user", text)
             self._transcript.add("assistant", reply["text"][:spoken] if reply else "")
         await self._compare_history()
-
-    async def _unreported_drops(self) -> int:
-        def count_turns(messages: list[dict[str, Any]]) -> int:
-            return sum(message["role"] == "user" for message in messages)
-
-        history = (await self._call("session.history"))["messages"]
-        return count_turns(self._transcript.messages) + 1 - count_turns(history)
 
     async def _time_out(self) -> None:
         await self._say(timeout_ms=1 + self._script.uniform(0, 1500) * self._turn_seconds, **_LONG_REPLY)
@@ -189,8 +182,7 @@ class App:
         self._transcript.messages.clear()
 
     async def _close_mid_turn(self) -> None:
-        # A turn that is past aborting finds its session gone when it commits.
-        turn = self._call("session.chat", (Code.NOT_FOUND,), text=self._script.text(), **_LONG_REPLY)
+        turn = self._call("session.chat", text=self._script.text(), **_LONG_REPLY)
         await self._some_way_into(turn)
         await self._call("session.close")
         await turn
