@@ -15,7 +15,7 @@ with atheris.instrument_imports(include=["llmuxd.daemon.kv"]):
 NAME_PARTS = ["", "0", "1", "32", "032", "999999999", "9" * 17, "-1", "٣", "system", "temp", "\n", "\udcff"]
 
 
-def one_input(block, data):
+def try_on(block, data):
     source = atheris.FuzzedDataProvider(data)
     if source.ConsumeBool():
         start, end, owner = (source.PickValueInList(NAME_PARTS) for _ in range(3))
@@ -27,8 +27,12 @@ def one_input(block, data):
         )
 
 
-if __name__ == "__main__":
+def one_input(data):
+    # One for each input, since libFuzzer exits without unwinding.
     with tempfile.TemporaryDirectory(prefix="llmuxd-fuzz-") as directory:
-        stored = StoredBlock(Path(directory))
-        atheris.Setup(sys.argv, lambda data: one_input(stored, data))
-        atheris.Fuzz()
+        try_on(StoredBlock(Path(directory)), data)
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, one_input)
+    atheris.Fuzz()

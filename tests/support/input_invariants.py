@@ -68,7 +68,7 @@ def check_request(method, params):
 
 
 class StoredBlock:
-    """One block in a directory of its own, to be damaged again and again."""
+    """One block in a directory of its own, to be damaged."""
 
     _NAME = "block"
     _KEY = b"k" * 16
