@@ -1,10 +1,21 @@
 """The punctuation of JSON objects and arrays, around values that are already compiled."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from llmuxd.daemon.structured.nodes import Choice, Node, Series, Text, choice, optional, repeat, series
+from llmuxd.daemon.structured.nodes import (
+    Choice,
+    GrowingChoice,
+    Node,
+    Series,
+    Text,
+    choice,
+    optional,
+    repeat,
+    series,
+)
 
 
 class Member(NamedTuple):
@@ -35,13 +46,17 @@ class Layout(NamedTuple):
         close = Text(b"}")
         pick = series(self.listing(extra, 1, None), close) if extra else None
         may_close = True
-        for member in reversed(members):
-            after = series(self.comma, pick) if pick else close
-            if pick and may_close:
-                after = Choice(after, close)
-            pair = series(self.literal(member.name), self.colon, member.value, after)
-            pick = pair if member.required or not pick else Choice(pair, pick)
-            may_close = may_close and not member.required
+        for required, run in itertools.groupby(reversed(members), lambda member: member.required):
+            values = {self.literal(member.name) + self.colon: member.value for member in run}
+            skippable, beyond = GrowingChoice([] if required else list(values)), [pick] if pick else []
+            for key, value in values.items():
+                after = series(self.comma, pick) if pick else close
+                if pick and may_close:
+                    after = Choice(after, close)
+                if required:
+                    pick, may_close = series(key, value, after), False
+                else:
+                    pick = choice([skippable.add(key, value, after), *beyond])
         options = [pick] if pick else []
         return series(b"{", choice([*options, close] if may_close and may_be_empty else options))
 

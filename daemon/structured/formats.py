@@ -13,6 +13,7 @@ _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HEX = "[0-9a-fA-F]"
 _GROUP = _HEX + "{1,4}"
 _LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,38}[a-zA-Z0-9])?"
+_SEXTET = "[A-Za-z0-9+/]"
 _URI_TEXT = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{_HEX})*"
 
 
@@ -37,6 +38,11 @@ _BODIES = {
     "uuid": _uuid(variant=_HEX),
     **{f"uuid{version}": _uuid(version) for version in "1345678"},
 }
+# Pydantic's and OpenAPI's names.
+_BODIES["ipvanyaddress"] = f"{_BODIES['ipv4']}|{_BODIES['ipv6']}"
+_BODIES["base64"] = _BODIES["byte"] = (
+    f"({_SEXTET}{{4}})*({_SEXTET}[AQgw]==|{_SEXTET}{{2}}[AEIMQUYcgkosw048]=)?"
+)
 FORMAT_PATTERNS = {name: f"^({body})$" for name, body in _BODIES.items()}
 
 # These say what a string is for, and every string fits them.

@@ -8,6 +8,7 @@ from llmuxd.daemon.structured.compilation import current, spend
 _NODE_WORK = 5
 _MIN_OPTIONS_TO_FACTOR = 8
 _MAX_FACTORING_DEPTH = 12
+_MAX_CHAINED_OPTIONS = 32
 
 
 class Node:
@@ -106,6 +107,34 @@ def repeat(body: Node, least: int = 0, most: int | None = None) -> Node:
 
 def optional(*items: Node | bytes) -> Node:
     return repeat(series(*items), 0, 1)
+
+
+class GrowingChoice:
+    """A choice that gains its options one at a time, each starting with one of `heads`.
+
+    Every version stays usable, and shares its nodes with the one before. Many heads are split into a trie, so
+    that the matcher follows a few stacks and not one for each option.
+    """
+
+    def __init__(self, heads: list[bytes], depth: int = 0) -> None:
+        spend(len(heads) // 2)
+        must_split = len(heads) > _MAX_CHAINED_OPTIONS and depth < _MAX_FACTORING_DEPTH
+        self._prefix = _common_prefix(heads) if must_split or (depth and len(heads) > 1) else b""
+        groups: dict[bytes, list[bytes]] = {}
+        for head in heads if must_split else ():
+            rest = head[len(self._prefix) :]
+            groups.setdefault(rest[:1], []).append(rest)
+        self._branches = {first: GrowingChoice(group, depth + 1) for first, group in groups.items()}
+        self._latest: dict[bytes, Node] = {}
+
+    def add(self, head: bytes, *tail: Node) -> Node:
+        """Gives the choice between this option and all earlier ones."""
+        rest = head[len(self._prefix) :]
+        if self._branches:
+            self._latest[rest[:1]] = self._branches[rest[:1]].add(rest, *tail)
+        else:
+            self._latest[b""] = _any_of([series(rest, *tail), *self._latest.values()])
+        return series(self._prefix, _any_of(list(self._latest.values())))
 
 
 def _any_of(options: list[Node]) -> Node:

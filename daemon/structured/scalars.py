@@ -1,6 +1,7 @@
 """Applies a schema's keywords to strings, numbers and listed values."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 from llmuxd.daemon.structured.compilation import current, quoted, shared, spend, unenforceable
@@ -16,6 +17,8 @@ from llmuxd.daemon.structured.program import assemble
 from llmuxd.daemon.structured.strings import string_node
 
 _MAX_MULTIPLES = 1024
+# Up to here, a double holds and prints eighths exactly.
+_LARGEST_WITH_FRACTION = 10**12
 _FORMAT_BITS = {"int32": 32, "int64": 64}
 
 
@@ -30,11 +33,16 @@ def constrained_number(schema: Conjunction, whole: bool) -> Node:
     if not schema.all("multipleOf"):
         return integer_node(interval) if whole else number_node(interval)
     step, (low, high) = _step(schema), interval.integers()
+    if whole:
+        step = Fraction(step.numerator)
     if step == 1:
         return integer_node(interval)
-    if (high - low) // step >= _MAX_MULTIPLES:
+    if (high - low) // step >= _MAX_MULTIPLES or (step % 1 and max(-low, high) > _LARGEST_WITH_FRACTION):
         raise unenforceable("multipleOf", f"without bounds that leave at most {_MAX_MULTIPLES} values")
-    return choice(b"%d" % value for value in range(low + -low % step, high + 1, step))
+    margin = 1 if step % 1 else 0  # the fractions beyond the first and last integer
+    factors = range(math.ceil((low - margin) / step), (high + margin) // step + 1)
+    values = (float(value) if value % 1 else int(value) for value in (factor * step for factor in factors))
+    return choice(COMPACT.literal(value) for value in values if interval.holds(value))
 
 
 def listed_values(schema: Conjunction) -> list[Any] | None:
@@ -60,12 +68,12 @@ def _allows(schema: Conjunction, value: Any) -> bool:
     return True
 
 
-def _step(schema: Conjunction) -> int:
-    steps = schema.all("multipleOf")
-    if any(step % 1 for step in steps):
+def _step(schema: Conjunction) -> Fraction:
+    eighths = [Fraction(step) * 8 for step in schema.all("multipleOf")]
+    if any(count % 1 for count in eighths):
         # Validators divide in floating point, and so disagree on whether 0.3 is a multiple of 0.1.
-        raise unenforceable("multipleOf", "unless it is a whole number")
-    return math.lcm(*map(int, steps))
+        raise unenforceable("multipleOf", "unless it is a whole number, or in halves, quarters or eighths")
+    return Fraction(math.lcm(*map(int, eighths)), 8)
 
 
 def _patterns(schema: Conjunction) -> tuple[str, ...]:

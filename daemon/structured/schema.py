@@ -1,6 +1,6 @@
 """Compiles a JSON Schema. Whatever the result matches is valid; what cannot be held to that is refused."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llmuxd.daemon.structured.compilation import spend, unenforceable
@@ -15,6 +15,8 @@ from llmuxd.daemon.structured.strings import string_other_than
 # It gave more right answers than SPACED (see tools/accuracy), in fewer tokens.
 DEFAULT_LAYOUT = COMPACT
 _MAX_DISTINCT_VALUES = 8
+# Each alternative costs the matcher a stack, so a longer anyOf or oneOf of constants becomes one enum.
+_MAX_SEPARATE_CONSTANTS = 64
 _AN_OBJECT = {"type": "object"}
 _A_STRING = {"type": "string"}
 
@@ -31,6 +33,16 @@ def schema_node(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> Node
 def arguments_node(schema: dict[str, Any]) -> Node:
     """A tool's arguments: always an object, and spaced as chat templates write it."""
     return _SchemaCompiler(schema, SPACED).run([schema, _AN_OBJECT])
+
+
+def _merged_values(alternatives: Iterable[Conjunction]) -> list[Any] | None:
+    """Every value that they allow, or None unless each lists its own."""
+    merged = []
+    for schema in alternatives:
+        if (values := listed_values(schema)) is None:
+            return None
+        merged += values
+    return Conjunction([{"enum": merged}]).values()
 
 
 class _SchemaCompiler:
@@ -50,8 +62,10 @@ class _SchemaCompiler:
 
     def _value(self, schemas: Sequence[Schema]) -> Node:
         """Rules are defined later, from a list, so neither nesting nor `$ref` makes the compiler recurse."""
-        rules = []
-        for schema in self._document.alternatives(schemas):
+        rules, alternatives = [], list(self._document.alternatives(schemas))
+        if len(alternatives) > _MAX_SEPARATE_CONSTANTS and (values := _merged_values(alternatives)):
+            return choice(map(self._layout.literal, values))
+        for schema in alternatives:
             key = tuple(map(id, schema.parts))
             if key not in self._rules:
                 spend(len(key))
@@ -131,9 +145,8 @@ class _SchemaCompiler:
         return self._layout.array(list(map(self._value, leading)), self._value(rest), least, most)
 
     def _few_values(self, schemas: Sequence[Schema]) -> list[bytes]:
-        lists = [listed_values(schema) for schema in self._document.alternatives(schemas)]
-        merged = Conjunction([{"enum": [value for values in lists for value in values or ()]}]).values() or []
-        if None in lists or len(merged) > _MAX_DISTINCT_VALUES:
+        merged = _merged_values(self._document.alternatives(schemas))
+        if merged is None or len(merged) > _MAX_DISTINCT_VALUES:
             raise unenforceable(
                 "uniqueItems", f"unless the items are an enum of up to {_MAX_DISTINCT_VALUES}"
             )

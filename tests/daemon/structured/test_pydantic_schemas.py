@@ -10,7 +10,17 @@ import uuid
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import UUID4, BaseModel, ConfigDict, Field, HttpUrl, SecretStr, TypeAdapter
+from pydantic import (
+    UUID4,
+    Base64Bytes,
+    BaseModel,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    IPvAnyAddress,
+    SecretStr,
+    TypeAdapter,
+)
 
 from support.schemas import accepts, new_cache, random_text, spelled
 
@@ -65,6 +75,9 @@ class Open(BaseModel):
         (uuid.UUID, "12345678-1234-1234-1234-123456789abc"),
         (UUID4, "12345678-1234-4234-8234-123456789abc"),
         (ipaddress.IPv4Address, "192.0.2.1"),
+        (IPvAnyAddress, "fe80::1"),
+        (Base64Bytes, "aGVsbG8="),
+        (Annotated[float, Field(ge=5, le=30, multiple_of=0.5)], 21.5),
         (pathlib.Path, "/tmp/a"),
         (SecretStr, "word"),
         (bytes, "abc"),

@@ -196,6 +196,44 @@ def test_big_ordinary_schemas_compile():
     assert accepts(check_walks({"type": "object", "properties": fields}, 5), '{"field_199":200}')
 
 
+def test_hundreds_of_optional_keys_come_in_order_and_at_most_once():
+    rng, words = random.Random(0), ["max", "min", "fan", "gain", "zoom", "rate", "mode", "net", "温度", "x"]
+    names = rng.sample(
+        ["_".join(parts) for n in (1, 2, 3) for parts in itertools.product(words, repeat=n)], 600
+    )
+    required = names[400]
+    schema = {"properties": {name: {"type": "boolean"} for name in names}, "required": [required]}
+    grammar = check_walks(schema, 20)
+    for first, second in (rng.choices(names, k=2) for _ in range(200)):
+        keys = sorted({first, second, required}, key=names.index)
+        assert accepts(grammar, spelled(dict.fromkeys(keys, True)))
+        assert not accepts(grammar, spelled({key: True for key in keys if key != required}))
+        assert accepts(grammar, spelled(dict.fromkeys(reversed(keys), True))) == (len(keys) == 1)
+    assert not accepts(grammar, f'{{"{names[0]}":true,"{names[0]}":true,"{required}":true}}')
+
+
+@pytest.mark.parametrize("keyword", ["anyOf", "oneOf"])
+def test_hundreds_of_titled_constants_are_one_enum(keyword):
+    grammar = check_walks({keyword: [{"const": f"zone {n}", "title": "Z"} for n in range(600)]})
+    assert [n for n in range(700) if accepts(grammar, f'"zone {n}"')] == list(range(600))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "number", "multipleOf": 0.5, "minimum": 9.5, "exclusiveMaximum": 30},
+        {"type": "number", "multipleOf": 0.125, "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+        {"type": "number", "multipleOf": 2.5, "minimum": -7.6, "maximum": -0.2},
+        {"type": "integer", "multipleOf": 1.5, "minimum": -9, "maximum": 10},
+        {"enum": [1, 1.25, 1.5], "multipleOf": 0.5},
+    ],
+)
+def test_steps_that_floating_point_holds_exactly(schema):
+    grammar, validator = check_walks(schema), Draft202012Validator(schema)
+    for value in (n / 8 if n % 8 else n // 8 for n in range(-100, 260)):
+        assert accepts(grammar, spelled(value)) == validator.is_valid(value), value
+
+
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
