@@ -45,7 +45,9 @@ class Admission:
                 job.lane.promised = self._blocks_for(job, _GROWTH_TOKENS)
                 promises_grew = True
         if self.waiting:
-            self._admit_waiting()
+            self._promote()
+            while self._admit_next():
+                pass
         elif not promises_grew and len(self.running) <= self._pace.max_running:
             return
         while self._pool.unpromised_blocks < 0 or len(self.running) > self._pace.max_running:
@@ -54,38 +56,33 @@ class Admission:
     def _blocks_for(self, job: Job, growth: int) -> int:
         return self._pool.blocks_for(min(job.max_length, len(job.tokens) + growth))
 
-    def _admit_waiting(self) -> None:
-        self._promote()
-        candidates = [job for job in self.waiting if not job.paused]
-        while candidates:
-            held = Counter(job.client for job in self.running)
-            job = min(candidates, key=lambda job: (job.rank, held[job.client], job.order))
-            candidates.remove(job)
-            others = [other for other in self.running if not other.paused]
-            if job.picker is None and any(other.rank <= job.rank for other in others):
-                return
+    def _admit_next(self) -> bool:
+        """Admits the best waiting job that can start. False if there is none."""
+        held = Counter(job.client for job in self.running)
+        live = [job for job in self.running if not job.paused]
+        for job in sorted(self.waiting, key=lambda job: (job.rank, held[job.client], job.order)):
+            betters = [other for other in live if other.rank <= job.rank]
+            if job.paused or (job.picker is None and betters):
+                continue
             source, resident = self._pool.match(job.uid, job.tokens, job.reusable)
             if job.top_up and len(job.tokens) - resident > self._pool.block_tokens:
                 job.ended_at = self._clock()
                 self.leave(job)
                 job.listener.on_end("stop")
                 continue
-            if any(other.rank <= job.rank and self._leads(other, job, resident) for other in others):
+            if any(self._leads(other, job, resident) for other in betters):
                 continue
             is_long = len(job.tokens) - resident > _LONG_TOKENS
-            if is_long and others and self.defer_long_background and job.rank is Rank.BACKGROUND:
+            if is_long and live and self.defer_long_background and job.rank is Rank.BACKGROUND:
                 continue
+            # From here on the job holds up the rest until it fits, so short turns cannot starve a long one.
             self._cache.defragment()
-            fragmented = self._pool.fragmentation > MAX_FRAGMENTATION
-            if is_long and fragmented and any(other.rank <= job.rank for other in others) and job.rank:
-                return
+            is_fragmented = self._pool.fragmentation > MAX_FRAGMENTATION
+            if is_long and is_fragmented and betters and job.rank is not Rank.INTERACTIVE:
+                return False
             shared = source.blocks[: resident // self._pool.block_tokens] if source else []
-            # The first that does not fit holds up the rest, so short turns cannot starve a long one.
-            if not (
-                self._make_way(job, [block for block in shared if block.active_references])
-                and self._admit(job)
-            ):
-                return
+            return self._make_way(job, shared) and self._admit(job)
+        return False
 
     def _promote(self) -> None:
         now = self._clock()

@@ -53,7 +53,7 @@ class Driver:
         if self.state == "running":
             return
         if job.rank is Rank.INTERACTIVE or not self._arriving:
-            self._plan()
+            self._plan_later(0)
         elif self.state == "idle":
             self._plan_later(_COLLECT_SECONDS)
             self.state = "collecting"

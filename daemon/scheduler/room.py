@@ -35,6 +35,11 @@ class Room:
         patient, started = self._begin(job)
         return self._end(job, self._cache.grow(job.lane, length, patient), patient, started, blocks)
 
+    def excuse(self, jobs: list[Job], seconds: float) -> None:
+        for job in jobs:
+            if job.blocked_since is not None:
+                job.blocked_since += seconds
+
     def _begin(self, job: Job) -> tuple[bool, float]:
         now = self._clock()
         if job.blocked_since is None:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llmuxd.daemon.engine.step import Feed, Outcome, Pick, Step, StepResult
+from llmuxd.daemon.engine.step import Feed, Outcome, Pick, Save, Step, StepResult
 from llmuxd.daemon.kv.cache import KvCache
 from llmuxd.daemon.kv.owners import SYSTEM
 from llmuxd.daemon.observe.timings import Timing
@@ -48,6 +48,7 @@ class Scheduler:
         self._orders = itertools.count()
         self._cancelled: list[Job] = []
         self._batch: Batch = []
+        self._saving_since: float | None = None
         self.counters = Counters()
         self.release_delay = Timing()
 
@@ -80,7 +81,8 @@ class Scheduler:
         self._cancelled.append(job)
         useful = sum(len(feed.tokens) for other, feed in self._batch if other.ended_at is None)
         wasted = sum(len(feed.tokens) for other, feed in self._batch if other.ended_at is not None)
-        return wasted > useful and (self._pool.can_cut or not useful)
+        # A step of several recurrent sequences also moves idle ones' states, and half a move corrupts them.
+        return wasted > useful and (self._pool.can_cut or len(self._batch) == 1)
 
     @property
     def waits_for_disk(self) -> bool:
@@ -110,6 +112,7 @@ class Scheduler:
         if not (self._batch or self._pool.ops):
             return None
         ops, self._pool.ops = self._pool.ops, []
+        self._saving_since = self._clock() if any(isinstance(op, Save) for op in ops) else None
         return Step(ops, [feed for _, feed in self._batch], self.pace.threads)
 
     def _advance_restores(self) -> bool:
@@ -134,6 +137,11 @@ class Scheduler:
     def apply(self, result: StepResult) -> None:
         batch, self._batch = self._batch, []
         self.cache.after_step()
+        if self._saving_since is not None:
+            # The disk gets a step's blocks only now, so the step's time is not held against it.
+            self.room.excuse(
+                self.admission.running + self.admission.waiting, self._clock() - self._saving_since
+            )
         if result.outcome is Outcome.INTERRUPTED:
             self._roll_back(batch)
         elif result.outcome is not Outcome.COMPUTED:
@@ -180,9 +188,9 @@ class Scheduler:
                 job.lookup.record(len(feed.guesses), accepted)
             self.counters.guessed_tokens += len(feed.guesses)
             self.counters.accepted_guesses += accepted
+        job.chunk_cap = min(2 * job.chunk_cap, self.pace.batch_tokens)
         if not job.has_picked:
             job.computed_prompt += len(feed.tokens)
-            job.chunk_cap = min(2 * job.chunk_cap, self.pace.batch_tokens)
             self.counters.prompt_tokens += len(feed.tokens)
             self._claim_system(job)
         if job.ended_at is not None:

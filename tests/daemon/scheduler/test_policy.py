@@ -215,3 +215,45 @@ def test_a_prompt_does_not_end_in_a_chunk_just_short_of_a_tile():
     while rig.half_step():
         chunks += [len(feed.tokens) for feed in rig.step.feeds] if rig.step else []
     assert chunks == [128, 108, 64]
+
+
+def test_a_stream_that_lost_its_kv_catches_up_in_whole_chunks():
+    rig = Rig()
+    stream = rig.submit(text(1, 300), text(2, 100), Rank.BACKGROUND)
+    rig.run(lambda: stream.listener.tokens and rig.step)
+    rig.run(ended(rig.submit(text(3, 480), rank=Rank.INTERACTIVE)))
+    steps, said = rig.scheduler.counters.steps, len(stream.listener.tokens)
+    rig.run(lambda: len(stream.listener.tokens) > said)
+    assert rig.scheduler.counters.steps - steps < 10
+
+
+def test_a_waiting_read_ahead_does_not_keep_background_turns_out():
+    rig = Rig(cells=4096)
+    stream = rig.submit(text(1, 10), text(2, 1000))
+    rig.run(lambda: stream.listener.tokens)
+    rig.submit(text(3, 40), None, Rank.INTERACTIVE_READ_AHEAD)
+    rig.run(ended(rig.submit(text(4, 10), rank=Rank.BACKGROUND)))
+    assert len(stream.listener.tokens) < 300
+
+
+def test_a_slow_engine_is_not_mistaken_for_a_slow_disk(tmp_path):
+    rig = Rig(tmp_path)
+    run = rig.engine.run
+
+    def run_at_a_boards_speed(step):
+        rig.now += 0.05 * sum(len(feed.tokens) for feed in step.feeds)
+        return run(step)
+
+    rig.engine.run = run_at_a_boards_speed
+    for first in range(1, 60, 3):
+        for number, length in enumerate((40, 150, 70), first):
+            rig.submit(text(number, length), text(0, 20), owner=Owner(Kind.SESSION, number), keeps=True)
+        rig.run()
+    assert (rig.scheduler.room.failures, rig.disk.bytes_written > 0) == (0, True)
+
+
+def test_a_step_of_several_sequences_that_cannot_be_cut_is_never_interrupted():
+    rig = Rig(can_cut=False)
+    jobs = [rig.submit(text(seed, 5), text(seed, 50)) for seed in (1, 2)]
+    rig.run(lambda: jobs[1].listener.tokens and rig.step)
+    assert [rig.scheduler.cancel(job) for job in jobs] == [False, False]
