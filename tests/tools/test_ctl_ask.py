@@ -149,3 +149,12 @@ def test_an_operator_can_abort_it(daemon):
         assert ctl(daemon.socket, "abort", busy[0]["session"]).stdout == "turns aborted: 1\n"
         assert b"aborted" in ask.stderr.read()
     assert ask.returncode == 7
+
+
+def test_another_system_prompt_for_a_stored_session_says_what_to_do(daemon):
+    with daemon.client() as client:
+        session = client.open("One.", name="mismatch")
+        refused = ctl(daemon.socket, "ask", "--session", "mismatch", "--system", "Two.", "Hi")
+        session.close()
+    assert refused.returncode == 2
+    assert "--system differs" in refused.stderr and f"llmuxctl close {session.id}" in refused.stderr

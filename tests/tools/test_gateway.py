@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ import openai
 import pydantic
 import pytest
 
+from llmuxd.tools.gateway.chat_request import read_chat_request
+from llmuxd.tools.gateway.server import MAX_REQUESTS
 from support.daemon import wait_until
 from support.models import granite_model_path
 from support.turns import CAPITAL, ENDLESS, WEATHER_TOOL, count_turns, is_running_a_turn
@@ -43,9 +46,14 @@ class Gateway:
             return response.status, response.read().decode()
 
 
+def launcher_after(prelude):
+    program = f"import sys; {prelude}; from llmuxd.tools.ctl.main import main; sys.exit(main())"
+    return sys.executable, "-c", program
+
+
 @contextlib.contextmanager
-def serving(daemon, *options):
-    command = [LLMUXCTL, "--socket", daemon.socket, "gateway", "--port", "0", *options]
+def serving(daemon, *options, launcher=(LLMUXCTL,)):
+    command = [*launcher, "--socket", daemon.socket, "gateway", "--port", "0", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             announcement = process.stderr.readline()
@@ -175,7 +183,12 @@ def test_an_overlong_prompt_has_the_code_that_frameworks_look_for(completions, s
             "arguments",
         ),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": "\ud800"}}}},
+            "surrogate",
+        ),
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [WEATHER_TOOL], "response_format": {"type": "json_object"}}, "under response_format"),
     ],
 )
 def test_a_bad_request_names_its_fault(gateway, change, named):
@@ -207,6 +220,42 @@ def test_a_dropped_connection_aborts_its_turn(gateway, daemon, stream):
     with gateway.send(COMPLETIONS, QUESTION | ENDLESS | {"stream": stream}):
         wait_until(lambda: is_running_a_turn(daemon))
     wait_until(lambda: count_turns(daemon, "aborted") == before + 1)
+
+
+def send_half_a_body(gateway):
+    return gateway.send(COMPLETIONS, b"{", {"Content-Length": "2"})
+
+
+def test_one_request_too_many_is_busy_until_the_others_leave(gateway):
+    with contextlib.ExitStack() as stack:
+        stalled = [stack.enter_context(send_half_a_body(gateway)) for _ in range(MAX_REQUESTS + 1)]
+        by_socket = {connection.sock: connection for connection in stalled}
+        [answered] = select.select(by_socket, [], [], 60)[0]
+        response = by_socket[answered].getresponse()
+        assert (response.status, response.headers["Retry-After"]) == (429, "1")
+        assert json.load(response)["error"]["code"] == "busy"
+    wait_until(lambda: gateway.fetch("/v1/models")[0] == 200)
+
+
+def test_a_body_that_never_arrives_is_given_up(daemon):
+    launcher = launcher_after("from llmuxd.tools.gateway import server; server.BODY_TIMEOUT_S = 0.05")
+    with serving(daemon, launcher=launcher) as gateway, send_half_a_body(gateway) as connection:
+        response = connection.getresponse()
+        assert (response.status, json.load(response)["error"]["code"]) == (408, "timeout")
+
+
+def test_a_value_that_the_daemon_refuses_is_named_in_param(completions):
+    with pytest.raises(openai.BadRequestError) as caught:
+        completions.create(**QUESTION, top_p=2)
+    assert caught.value.param == "top_p"
+
+
+def test_tool_results_reach_the_model_in_the_order_of_their_calls():
+    calls = [{"id": id, "function": {"name": "f"}} for id in "ab"]
+    results = [{"role": "tool", "tool_call_id": id, "content": id} for id in "ba"]
+    body = {"messages": [{"role": "assistant", "tool_calls": calls}, *results, *QUESTION["messages"]]}
+    messages = read_chat_request(json.dumps(body).encode()).params["messages"]
+    assert [message["text"] for message in messages] == ["", "a", "b", CAPITAL]
 
 
 def test_it_reports_a_lost_daemon_and_finds_the_next(start_daemon, smol_model):
@@ -263,7 +312,5 @@ def test_reasons_for_not_starting(daemon, gateway, tmp_path):
     assert "give a key" in refusal(daemon, "--host", "0.0.0.0", "--port", "0")
     assert "one line" in refusal(daemon, "--key-file", tmp_path / "empty", "--port", "0")
     assert "cannot listen" in refusal(daemon, "--port", str(gateway.port))
-    code = (
-        "import sys; sys.modules['aiohttp'] = None; from llmuxd.tools.ctl.main import main; sys.exit(main())"
-    )
-    assert "llmuxd[gateway]" in refusal(daemon, "--port", "0", launcher=(sys.executable, "-c", code))
+    launcher = launcher_after("sys.modules['aiohttp'] = None")
+    assert "-m pip install 'aiohttp" in refusal(daemon, "--port", "0", launcher=launcher)

@@ -107,22 +107,22 @@ def test_a_killed_pull_leaves_no_model_and_the_next_finishes(hub):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "code", "cause"),
     [
-        (["llama"], "granite, smollm2, smollm2-q4"),
-        (["--memory", "100M"], "no model fits in 100 MiB"),
-        (["../up", "model.gguf"], "OWNER/NAME"),
-        (["a/b", "../../model.gguf"], "not the name of a .gguf file"),
-        (["a/b", "missing.gguf"], "cannot download missing.gguf from a/b"),
-        (["a/b", "page.gguf"], "not a GGUF file"),
+        (["llama"], 2, "granite, smollm2, smollm2-q4"),
+        (["--memory", "100M"], 2, "no model fits in 100 MiB"),
+        (["../up", "model.gguf"], 2, "OWNER/NAME"),
+        (["a/b", "../../model.gguf"], 2, "not the name of a .gguf file"),
+        (["a/b", "missing.gguf"], 1, "cannot download missing.gguf from a/b"),
+        (["a/b", "page.gguf"], 1, "not a GGUF file"),
     ],
 )
-def test_a_failure_is_named_and_keeps_the_default(hub, arguments, cause):
+def test_a_failure_is_named_and_keeps_the_default(hub, arguments, code, cause):
     smol = put_in_store("smollm2")
     pull("smollm2")
-    failed = pull(*arguments)
-    assert (failed.returncode, failed.stdout) == (1, "")
-    assert cause in failed.stderr and "Traceback" not in failed.stderr
+    failed = pull("--json", *arguments)
+    assert (failed.returncode, failed.stdout) == (code, "")
+    assert cause in json.loads(failed.stderr.splitlines()[-1])["error"]["message"]
     assert default_model() == smol
 
 

@@ -9,13 +9,14 @@ from typing import Any
 from llmuxd.protocol.client import Client, Session
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.shapes import Reply
-from llmuxd.tools.ctl.exit_codes import UNFINISHED, Exit
+from llmuxd.tools.ctl.exit_codes import UNFINISHED, Exit, bad_input
 from llmuxd.tools.ctl.output import note, print_json, print_model_text
 from llmuxd.tools.ctl.turns import (
     SAMPLING_OPTIONS,
     ReplyPrinter,
     add_turn_arguments,
     greet,
+    open_session,
     turn_options,
     utf8,
 )
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         schema = None if args.schema is None else _read_schema(args.schema, limits["message_bytes"])
         text = _read_text(" ".join(args.question), limits["history_bytes"])
         # As the session's schema rather than the turn's, so that the model is shown it.
-        with client.open(args.system, name=args.session, json_schema=schema) as session:
+        with open_session(client, args, json_schema=schema) as session:
             if args.choose:
                 _choose(session, text, args)
             elif schema is not None:
@@ -107,10 +108,10 @@ def _options(listing: str) -> list[str]:
 
 def _refuse_conflicts(args: argparse.Namespace) -> None:
     if args.schema is not None and args.stop:
-        raise _bad_input("--stop could cut the JSON short, so it cannot go with --schema")
+        raise bad_input("--stop could cut the JSON short, so it cannot go with --schema")
     for name in SAMPLING_OPTIONS if args.choose else ():
         if getattr(args, name) is not None:
-            raise _bad_input(f"--choose scores its options, so --{name.replace('_', '-')} has no meaning")
+            raise bad_input(f"--choose scores its options, so --{name.replace('_', '-')} has no meaning")
 
 
 def _read_schema(path: str, limit: int) -> dict[str, Any]:
@@ -121,11 +122,11 @@ def _read_schema(path: str, limit: int) -> dict[str, Any]:
             raise _too_large(f"the schema {path}", limit)
         schema = json.loads(content)
     except OSError as error:
-        raise _bad_input(f"cannot read the schema file {path}: {error.strerror}") from None
+        raise bad_input(f"cannot read the schema file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise _bad_input(f"the schema {path} is not valid JSON: {error}") from None
+        raise bad_input(f"the schema {path} is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
-        raise _bad_input(f'the schema {path} must be a JSON object, such as {{"type": "string"}}')
+        raise bad_input(f'the schema {path} must be a JSON object, such as {{"type": "string"}}')
     return schema
 
 
@@ -143,12 +144,8 @@ def _read_text(question: str, limit: int) -> str:
         raise _too_large("standard input", limit)
     text = "\n\n".join(part for part in (piped.rstrip("\n"), question) if part.strip())
     if not text:
-        raise _bad_input("there is nothing to ask: give a question, or pipe text in")
+        raise bad_input("there is nothing to ask: give a question, or pipe text in")
     return text
-
-
-def _bad_input(message: str) -> LlmuxdError:
-    return LlmuxdError(Code.INVALID_REQUEST, message)
 
 
 def _too_large(what: str, limit: int) -> LlmuxdError:

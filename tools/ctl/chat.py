@@ -11,7 +11,7 @@ from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.shapes import Reply
 from llmuxd.tools.ctl.exit_codes import Exit, exit_code
 from llmuxd.tools.ctl.output import note, print_json, print_model_text, report_error
-from llmuxd.tools.ctl.turns import ReplyPrinter, add_turn_arguments, greet
+from llmuxd.tools.ctl.turns import ReplyPrinter, add_turn_arguments, greet, open_session
 
 HELP = "Ctrl-C stops a reply, Ctrl-D leaves. Also /history, /reset, /help, /quit."
 
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8-sig", errors="replace")
     with Client(args.socket) as client:
         model = greet(client, args)["model"]
-        with client.open(args.system, name=args.session, priority=args.priority) as session:
+        with open_session(client, args, priority=args.priority) as session:
             if sys.stdin.isatty():
                 # Importing it gives input() editing and recall. Small boards' Pythons may lack it.
                 with contextlib.suppress(ImportError):

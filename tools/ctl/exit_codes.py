@@ -4,8 +4,9 @@ from enum import IntEnum
 
 from llmuxd.protocol.errors import Code, LlmuxdError
 
-# llmuxctl's own error code, for a reply that ended before it was usable.
+# llmuxctl's own error codes: a reply that ended before it was usable, and a failure outside the daemon.
 UNFINISHED = "unfinished"
+SYSTEM = "system"
 
 
 class Exit(IntEnum):
@@ -37,3 +38,11 @@ _BY_CODE: dict[str, Exit] = {
 
 def exit_code(error: LlmuxdError) -> Exit:
     return _BY_CODE.get(error.code, Exit.FAILED)
+
+
+def bad_input(message: str) -> LlmuxdError:
+    return LlmuxdError(Code.INVALID_REQUEST, message)
+
+
+def failure(message: str) -> LlmuxdError:
+    return LlmuxdError(SYSTEM, message)

@@ -9,7 +9,7 @@ import sys
 from llmuxd.daemon.console.commands import COMMANDS as SHARED_COMMANDS
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.version import VERSION
-from llmuxd.tools.ctl.exit_codes import Exit, exit_code
+from llmuxd.tools.ctl.exit_codes import Exit, exit_code, failure
 from llmuxd.tools.ctl.output import report_error
 
 # Each module, under llmuxd.tools, has add_arguments(parser) and run(args) -> int.
@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return Exit.PIPE_CLOSED
-        report_error(LlmuxdError("system", str(error)), args.json)
+        report_error(failure(str(error)), args.json)
         return Exit.FAILED
     return code
 

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from llmuxd.protocol.client import Client, Session, Stream
+from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.shapes import Hello
 from llmuxd.tools.ctl.connection import START_UP_S, answer_within, seconds
 from llmuxd.tools.ctl.output import can_draw, print_model_text
@@ -47,6 +48,20 @@ def turn_options(args: argparse.Namespace) -> dict[str, Any]:
 def greet(client: Client, args: argparse.Namespace) -> Hello:
     with answer_within(args.timeout or START_UP_S):
         return client.hello()
+
+
+def open_session(client: Client, args: argparse.Namespace, **options: Any) -> Session:
+    try:
+        return client.open(args.system, name=args.session, **options)
+    except LlmuxdError as error:
+        flag = {"system": "--system", "json_schema": "--schema"}.get(error.details.get("parameter", ""))
+        if flag and (stored := error.details.get("session")):
+            # The daemon's own advice names a parameter that has no option here.
+            error.message = (
+                f"{flag} differs from the stored session's: leave it out, "
+                f"or erase that session with `llmuxctl close {stored}`"
+            )
+        raise
 
 
 class ReplyPrinter:

@@ -1,8 +1,10 @@
 """An OpenAI chat completion request, as the parameters of `generate`. The daemon checks the values."""
 
+import itertools
 import json
 from typing import Any, NamedTuple, TypeVar
 
+from llmuxd.daemon.structured.schema import schema_instruction
 from llmuxd.tools.gateway.failures import Failure, invalid
 
 T = TypeVar("T")
@@ -41,8 +43,7 @@ def read_chat_request(payload: bytes) -> ChatRequest:
     body = {name: value for name, value in _json_object(payload, "the body").items() if value is not None}
     _refuse_unsupported(body)
     params = {name: body[name] for name in _PASSED_ON & body.keys()}
-    messages = _typed(body.get("messages"), list, "messages")
-    params["messages"] = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    params["messages"] = _messages(_typed(body.get("messages"), list, "messages"))
     params["max_tokens"] = body.get("max_completion_tokens", body.get("max_tokens", DEFAULT_MAX_TOKENS))
     stop = body.get("stop")
     params["stop"] = [stop] if isinstance(stop, str) else stop
@@ -77,6 +78,21 @@ def _refuse_unsupported(body: dict[str, Any]) -> None:
             raise invalid(name[:64], "is not supported")
         if body[name] != _ONLY_AS[name]:
             raise invalid(name, f"is supported only as {json.dumps(_ONLY_AS[name])}")
+
+
+def _messages(given: list[Any]) -> list[dict[str, Any]]:
+    """The model sees no ids, so results are put in the order of their calls."""
+    messages = [_message(message, f"messages[{index}]") for index, message in enumerate(given)]
+    order: list[int] = []
+    positions: dict[str, int] = {}
+    for are_results, run in itertools.groupby(range(len(given)), lambda at: given[at]["role"] == "tool"):
+        if are_results:
+            order += sorted(run, key=lambda at: positions.get(str(given[at].get("tool_call_id")), 0))
+        else:
+            order += run
+            calls = given[order[-1]].get("tool_calls") or ()
+            positions = {str(call.get("id")): index for index, call in enumerate(calls)}
+    return [messages[at] for at in order]
 
 
 def _message(value: Any, where: str) -> dict[str, Any]:
@@ -130,7 +146,10 @@ def _add_format(params: dict[str, Any], response_format: dict[str, Any]) -> None
 
 def _show_schema(messages: list[dict[str, Any]], schema: Any) -> None:
     """OpenAI's callers count on the model seeing the schema. A turn's schema only constrains the reply."""
-    instruction = f"Reply with JSON that matches this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    try:
+        instruction = schema_instruction(schema)
+    except (UnicodeError, RecursionError):
+        raise invalid("response_format", "holds a lone surrogate, or nests too deeply") from None
     if messages and messages[0]["role"] == "system":
         messages[0]["text"] += f"\n\n{instruction}"
     else:
@@ -142,6 +161,10 @@ def _add_tools(params: dict[str, Any], tools: list[Any], choice: Any) -> None:
         name = _function(choice, "tool_choice")["name"]
         tools = [tool for tool in tools if _function(tool, "tools[]")["name"] == name]
         choice = "required"
+    if tools and choice != "none" and params.keys() & {"json_schema", "grammar"}:
+        raise invalid(
+            "tools", "cannot be called under response_format or grammar: drop one, or set tool_choice to none"
+        )
     if tools:
         params.update(tools=tools, tool_choice=choice)
     elif choice not in ("auto", "none"):

@@ -2,8 +2,11 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
+
+from llmuxd.tools.ctl.exit_codes import Exit, bad_input, failure
+from llmuxd.tools.ctl.extras import missing_extra
+from llmuxd.tools.gateway.access import is_loopback
 
 KEY_VARIABLE = "LLMUXD_GATEWAY_KEY"
 
@@ -24,26 +27,23 @@ def port(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Imported here, so that llmuxctl's other commands do not wait for any of it.
-    from llmuxd.tools.gateway.access import is_loopback
-
     try:
         key = _read_key(args.key_file)
     except (OSError, ValueError) as error:
-        return _fail(f"cannot use the key in {args.key_file or KEY_VARIABLE}: {error}", 2)
+        raise bad_input(f"cannot use the key in {args.key_file or KEY_VARIABLE}: {error}") from None
     if key is None and not is_loopback(args.host):
-        return _fail(
-            f"other machines could reach {args.host!r}: give a key in --key-file or {KEY_VARIABLE}", 2
+        raise bad_input(
+            f"other machines could reach {args.host!r}: give a key in --key-file or {KEY_VARIABLE}"
         )
     try:
         from llmuxd.tools.gateway.server import serve
     except ModuleNotFoundError as error:
-        return _fail(f"{error.name} is missing: install the extra with pip install 'llmuxd[gateway]'", 1)
+        raise missing_extra("gateway", error) from None
     try:
         serve(args.socket, args.host, args.port, key)
     except OSError as error:
-        return _fail(f"cannot listen on {args.host} port {args.port}: {error.strerror or error}", 1)
-    return 0
+        raise failure(f"cannot listen on {args.host} port {args.port}: {error.strerror or error}") from None
+    return Exit.OK
 
 
 def _read_key(file: Path | None) -> str | None:
@@ -54,8 +54,3 @@ def _read_key(file: Path | None) -> str | None:
     if not (key and key.isascii() and key.isprintable()):
         raise ValueError("a key is one line of printable ASCII")
     return key
-
-
-def _fail(message: str, status: int) -> int:
-    print(f"llmuxctl gateway: {message}", file=sys.stderr)
-    return status

@@ -47,4 +47,5 @@ def from_daemon(error: LlmuxdError) -> Failure:
     # Frameworks look for this name to know that they should shorten the prompt.
     code = "context_length_exceeded" if error.code == Code.CONTEXT_OVERFLOW else error.code
     status = _STATUS_BY_CODE.get(error.code, 500)
-    return Failure(status, code, error.message, retry_after_ms=error.details.get("retry_after_ms"))
+    param, retry_after_ms = map(error.details.get, ("parameter", "retry_after_ms"))
+    return Failure(status, code, error.message, param=param, retry_after_ms=retry_after_ms)

@@ -95,7 +95,7 @@ async def _read_body(request: web.Request) -> bytes:
         return await asyncio.wait_for(request.read(), BODY_TIMEOUT_S)
     except asyncio.TimeoutError:
         raise Failure(408, "timeout", f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
-    except web.RequestPayloadError:
+    except (web.RequestPayloadError, ConnectionError):
         raise Failure(400, "invalid_request", "the body does not match its length or encoding") from None
 
 

@@ -8,7 +8,8 @@ import huggingface_hub
 from rich.console import Console
 from rich.progress import Progress
 
-from llmuxd.tools.pull.catalog import PullError, Recipe
+from llmuxd.tools.ctl.exit_codes import failure
+from llmuxd.tools.pull.catalog import Recipe
 from llmuxd.tools.pull.convert import SOURCE_FILES, convert
 from llmuxd.tools.pull.quantise import quantise
 
@@ -36,7 +37,7 @@ def download_gguf(repository: str, file: str, work: Path) -> Path:
         if downloaded.read(4) == b"GGUF":
             return model
     model.unlink()
-    raise PullError(f"{file} in {repository} is not a GGUF file")
+    raise failure(f"{file} in {repository} is not a GGUF file")
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def _hub_errors(wanted: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise PullError(f"cannot download {wanted}: {' '.join(str(error).split())}") from error
+        raise failure(f"cannot download {wanted}: {' '.join(str(error).split())}") from error
 
 
 @contextlib.contextmanager

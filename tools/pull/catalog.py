@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 
 from llmuxd.protocol.limits import MIB
-
-
-class PullError(Exception):
-    """A failure that the user can act on."""
+from llmuxd.tools.ctl.exit_codes import bad_input
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ def best_fitting(budget_bytes: int) -> Recipe:
     for recipe in RECIPES.values():
         if recipe.least_memory_bytes <= budget_bytes:
             return recipe
-    raise PullError(
+    raise bad_input(
         f"no model fits in {budget_bytes // MIB} MiB: the smallest, {recipe.name}, "
         f"needs {recipe.least_memory_bytes // MIB} MiB"
     )

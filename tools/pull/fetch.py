@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llmuxd.daemon.model_store import models_directory
-from llmuxd.tools.pull.catalog import PullError, Recipe
+from llmuxd.tools.ctl.exit_codes import bad_input
+from llmuxd.tools.pull.catalog import Recipe
 
 _NAME = r"\w[\w.+-]*"
 
@@ -30,9 +31,9 @@ def pull_gguf(repository: str, file: str) -> Path:
 
     # Both become part of a path, which must stay inside the store.
     if not re.fullmatch(f"{_NAME}/{_NAME}", repository):
-        raise PullError(f"{repository!r} is not a Hugging Face repository, which is written OWNER/NAME")
+        raise bad_input(f"{repository!r} is not a Hugging Face repository, which is written OWNER/NAME")
     if not re.fullmatch(rf"({_NAME}/)*{_NAME}\.gguf", file, re.IGNORECASE):
-        raise PullError(f"{file!r} is not the name of a .gguf file in a repository")
+        raise bad_input(f"{file!r} is not the name of a .gguf file in a repository")
     return _install(models_directory() / repository / file, make)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llmuxd.daemon.engine.binding import llama
-from llmuxd.tools.pull.catalog import PullError
+from llmuxd.tools.ctl.exit_codes import failure
 
 _TENSOR_LINE = re.compile(rb"\[\s*(\d+)/\s*(\d+)\]")
 
@@ -34,4 +34,4 @@ def quantise(source: Path, target: Path, quantisation: str, progress: Callable[[
     finally:
         llama.llama_log_set(*earlier)
     if failed:
-        raise PullError(last_line.decode(errors="replace").strip())
+        raise failure(last_line.decode(errors="replace").strip())

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from llmuxd.tools.pull.catalog import PullError
+from llmuxd.tools.ctl.exit_codes import failure
 
 Bfloat16 = NDArray[np.uint16]  # NumPy has no such type, so these are the bits
 
@@ -26,6 +26,6 @@ class Safetensors:
         """Nothing is read until the array is used."""
         entry = self._entries[name]
         if entry["dtype"] != "BF16":
-            raise PullError(f"tensor {name} is {entry['dtype']}; only BF16 weights can be converted")
+            raise failure(f"tensor {name} is {entry['dtype']}; only BF16 weights can be converted")
         offset = self._data_start + entry["data_offsets"][0]
         return np.memmap(self._path, np.dtype("<u2"), "r", offset, tuple(entry["shape"]))
