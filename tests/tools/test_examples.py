@@ -8,6 +8,7 @@ import jsonschema
 
 from llmuxd.tools.examples.controller import SCHEMA
 from llmuxd.tools.examples.log_triage import LABELS
+from support.models import granite_model_path
 from support.turns import CAPITAL
 
 EXAMPLES = Path(__file__).parents[2] / "tools/examples"
@@ -47,3 +48,10 @@ def test_log_triage_labels_every_line_and_keeps_it_text(daemon):
     assert len(rows) == 3
     assert all(label in [*LABELS, "unsure"] and 0.33 <= float(share) <= 1 for label, share, _ in rows)
     assert "\x1b" not in output
+
+
+def test_log_triage_tells_faults_from_routine_on_the_default_model(start_daemon):
+    daemon = start_daemon(granite_model_path(), memory="420M")
+    log = b"Started Daily apt upgrade.\nkernel panic - not syncing\nsegfault at 0 in camerad\n"
+    output = finish(start("log_triage.py", daemon), log)
+    assert [line.split("\t")[0] for line in output.splitlines()] == ["info", "error", "error"]
