@@ -1,6 +1,7 @@
 """A one-line JSON file that tells the board's other programs how the daemon is doing."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -9,6 +10,8 @@ from pathlib import Path
 from llmuxd.protocol.status import Health
 
 log = logging.getLogger(__name__)
+
+_OPENING = b'{"level": '
 
 
 class StatusFile:
@@ -23,6 +26,8 @@ class StatusFile:
         if content == self._written:
             return
         try:
+            if self._written is None and self._is_foreign():
+                raise FileExistsError(errno.EEXIST, "another file has that name")
             # Created afresh, since the socket's directory may be one where others can plant a link.
             self._draft.unlink(missing_ok=True)
             with self._draft.open("x") as draft:
@@ -37,7 +42,16 @@ class StatusFile:
             self._written, self._warned = content, False
 
     def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._written is not None:
+                self._path.unlink()
+        with contextlib.suppress(OSError):
+            self._draft.unlink()
         self._written = None
-        for path in (self._path, self._draft):
-            with contextlib.suppress(OSError):
-                path.unlink()
+
+    def _is_foreign(self) -> bool:
+        """The socket may be in a directory of the user's. A power cut can leave our own file empty."""
+        if not self._path.is_file():
+            return self._path.exists()
+        with self._path.open("rb") as file:
+            return file.read(len(_OPENING)) not in (_OPENING, b"")

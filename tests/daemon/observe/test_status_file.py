@@ -41,6 +41,19 @@ def test_it_does_not_write_through_a_planted_link(tmp_path):
     assert json.loads((tmp_path / "status").read_text())["state"] == "ok"
 
 
+def test_only_a_status_file_left_by_a_daemon_is_replaced(tmp_path, caplog):
+    path = tmp_path / "status"
+    StatusFile(path).update(HOT, 3)
+    StatusFile(path).update(OK, 0)
+    assert json.loads(path.read_text())["level"] == 0
+    path.write_text("my notes")
+    status_file = StatusFile(path)
+    status_file.update(OK, 0)
+    status_file.remove()
+    assert path.read_text() == "my notes"
+    assert "another file has that name" in caplog.text
+
+
 def test_the_daemon_keeps_one_beside_its_socket(start_daemon, tiny_model):
     daemon = start_daemon(tiny_model())
     path = daemon.socket.with_name("status")
