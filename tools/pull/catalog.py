@@ -35,7 +35,7 @@ RECIPES = {
     for recipe in (
         Recipe("granite", *_GRANITE, "Q5_K_M", 384 * MIB),
         Recipe("smollm2", *_SMOLLM2, "Q8_0", 250 * MIB),
-        Recipe("smollm2-q4", *_SMOLLM2, "Q4_0", 176 * MIB),
+        Recipe("smollm2-q4", *_SMOLLM2, "Q4_0", 190 * MIB),
     )
 }
 
