@@ -21,7 +21,8 @@ class Kind(NamedTuple):
     placeholder: str
 
 
-def parse_size(text: str) -> int:
+def byte_size(text: str) -> int:
+    """Bytes, from text such as 320M. argparse calls a bad value by this function's name."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", text.lower())
     if not match:
         raise ValueError(text)
@@ -42,7 +43,7 @@ def _whole(least: int, most: int = 2**31 - 1) -> Kind:
 
 
 def _size(least: int) -> Kind:
-    return Kind(_bounded(parse_size, least, 2**50), f"a size such as 320M, of at least {least} bytes", "SIZE")
+    return Kind(_bounded(byte_size, least, 2**50), f"a size such as 320M, of at least {least} bytes", "SIZE")
 
 
 def _choice(**choices: Any) -> Kind:

@@ -102,6 +102,7 @@ class SessionInfo(TypedDict):
     uid: int
     pid: int | None
     priority: str
+    has_schema: bool | None  # None for a named session whose history is not loaded
     state: str
     tokens: int
     window: int

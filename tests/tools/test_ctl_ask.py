@@ -158,3 +158,10 @@ def test_another_system_prompt_for_a_stored_session_says_what_to_do(daemon):
         session.close()
     assert refused.returncode == 2
     assert "--system differs" in refused.stderr and f"llmuxctl close {session.id}" in refused.stderr
+
+
+def test_a_stored_schema_keeps_unfinished_json_from_being_printed(start_daemon, tiny_model, schema_file):
+    socket = start_daemon(tiny_model()).socket
+    assert ctl(socket, "ask", "hi", "--session", "lamp", "--schema", schema_file(LAMP)).returncode == 0
+    asked = ctl(socket, "ask", "again", "--session", "lamp", "--max-tokens", 3)
+    assert (asked.returncode != 0, asked.stdout) == (True, "")

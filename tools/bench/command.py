@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from llmuxd.board.memory import default_budget
-from llmuxd.daemon.config import parse_size
+from llmuxd.daemon.config import byte_size
 from llmuxd.daemon.model_store import default_model
 from llmuxd.protocol.limits import MIB
 from llmuxd.protocol.version import VERSION
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", type=Path, metavar="FILE", help="default: what was pulled last")
     add(
         "--memory",
-        type=parse_size,
+        type=byte_size,
         metavar="SIZE",
         help="for every server (default: what is free, up to 400M)",
     )

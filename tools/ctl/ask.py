@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         with open_session(client, args, json_schema=schema) as session:
             if args.choose:
                 _choose(session, text, args)
-            elif schema is not None:
+            elif schema is not None or (session.resumed and session.info()["has_schema"]):
                 _answer_in_json(session, text, args)
             else:
                 _answer(session, text, args)

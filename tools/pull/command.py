@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from llmuxd.board.memory import default_budget
-from llmuxd.daemon.config import parse_size
+from llmuxd.daemon.config import byte_size
 from llmuxd.daemon.model_store import set_default_model
 from llmuxd.tools.ctl.exit_codes import Exit, bad_input
 from llmuxd.tools.ctl.extras import missing_extra
@@ -22,16 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", help="the GGUF file to take from that repository")
     parser.add_argument(
         "--memory",
-        type=size,
+        type=byte_size,
         metavar="SIZE",
         help="the daemon's budget, such as 320M (default: as llmuxd)",
     )
     parser.add_argument("--no-default", action="store_true", help="leave the daemon's default model as it is")
-
-
-def size(text: str) -> int:
-    """argparse calls a bad value by this function's name."""
-    return parse_size(text)
 
 
 def run(args: argparse.Namespace) -> int:
