@@ -57,8 +57,13 @@ class KvCache:
             if pool.free_sequences and pool.free_blocks:
                 lane = pool.open(uid, source, stored[0].span.start if stored else length)
                 break
-            if not self._evict_one(patient, spare=source):
+            victim = self._next_victim(spare=source)
+            if not (victim and self._evict_tail(victim, patient)):
                 return None
+            # A sequence is freed only by the whole of one lane.
+            while not pool.free_sequences:
+                if not self._evict_tail(victim, patient):
+                    return None
         self._turns += 1
         self.writes_due = True
         return lane, Restore(self.disk, stored) if self.disk is not None and stored else None
@@ -91,7 +96,7 @@ class KvCache:
         count = self.pool.blocks_for(length) - len(lane.blocks)
         self.writes_due |= count > 0
         while count > self.pool.free_blocks:
-            if not self._evict_one(patient):
+            if not ((victim := self._next_victim()) and self._evict_tail(victim, patient)):
                 return False
         self.pool.allocate(lane, length)
         return True
@@ -202,19 +207,20 @@ class KvCache:
 
     # Eviction
 
-    def _worth(self, lane: Lane) -> int:
-        only_system = len(lane.tokens) <= lane.claims.get(SYSTEM, 0)
-        return lane.worth + (_SYSTEM_BONUS if only_system else 0)
+    def _eviction_order(self) -> list[Lane]:
+        """The idle lanes, least worthy first."""
+        pool = self.pool
+        idle = sorted((lane for lane in pool.lanes if not lane.active), key=lambda lane: lane.worth)
+        systems = [lane for lane in idle if len(lane.tokens) <= lane.claims.get(SYSTEM, 0)]
+        # An app may use a new system prompt every time, so only the latest few are spared.
+        spared = systems[::-1][: (len(pool.lanes) + len(pool.free_sequences)) // 3]
+        return sorted(idle, key=lambda lane: lane.worth + (_SYSTEM_BONUS if lane in spared else 0))
 
-    def _evict_one(self, patient: bool, spare: Lane | None = None) -> bool:
-        """Evicts the last block of the least worthy idle lane, or all of it when a sequence is needed."""
-        idle = [lane for lane in self.pool.lanes if not lane.active]
-        if not idle:
-            return False
-        lane = min(idle, key=lambda lane: (lane is spare, self._worth(lane)))
-        return self._evict_tail(lane, patient)
+    def _next_victim(self, spare: Lane | None = None) -> Lane | None:
+        return min(self._eviction_order(), key=lambda lane: lane is spare, default=None)
 
     def _evict_tail(self, lane: Lane, patient: bool) -> bool:
+        """Evicts an idle lane's last block. False if that must wait for the disk."""
         if self._merge(lane, len(lane.tokens)):
             self._close(lane)
             return True
@@ -236,10 +242,11 @@ class KvCache:
 
     def defragment(self) -> None:
         """Evicts idle lanes' partial blocks until fragmentation is within its bound."""
-        for lane in sorted(self.pool.lanes, key=self._worth):
-            if self.pool.fragmentation <= MAX_FRAGMENTATION:
+        pool = self.pool
+        for lane in self._eviction_order():
+            if pool.fragmentation <= MAX_FRAGMENTATION:
                 return
-            if not lane.active and len(lane.tokens) % self.pool.block_tokens:
+            if len(lane.tokens) % pool.block_tokens:
                 self._evict_tail(lane, patient=True)
 
     # Writing ahead
@@ -247,6 +254,10 @@ class KvCache:
     def persist(self, owner: Owner) -> None:
         """Asks for an owner's resident KV to be written when the engine has time."""
         self._to_persist.add(owner)
+        for lane in self.pool.lanes:
+            # The disk may have refused or dropped some of it since it was listed.
+            if owner in lane.claims:
+                lane.unsaved = None
         self.writes_due = True
 
     def write_ahead(self, most: int | None) -> bool:
@@ -275,7 +286,7 @@ class KvCache:
     def _prepare_eviction(self, spiller: Spiller, ready_blocks: int, most: int | None) -> bool:
         shortfall = ready_blocks - self.pool.free_blocks
         needs_sequence = not self.pool.free_sequences
-        for lane in sorted((lane for lane in self.pool.lanes if not lane.active), key=self._worth):
+        for lane in self._eviction_order():
             if shortfall <= 0 and not needs_sequence:
                 break
             own_blocks = sum(block.references == 1 for block in lane.blocks)

@@ -19,6 +19,7 @@ RunIo = Callable[[Callable[[], Any], Callable[[Any], None]], None]
 
 MAX_BLOCKS = 4096  # bounds the index's own memory
 _RETRY_SECONDS = 60.0
+_FULL = "disk full"
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +50,8 @@ class DiskTier:
         self._clock = clock
         self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()  # least recently used first
         self._owned: dict[Owner, set[StoredBlock]] = {}
-        self._capacity = 0
+        self._limit = self._capacity = 0
+        self._measured_at = clock()
         self._stopped_until = 0.0
         self._stopped_by = ""
         self.size = self.errors = self.bytes_written = 0
@@ -63,8 +65,23 @@ class DiskTier:
                 self._insert(StoredBlock(span, size, owner))
             else:
                 self.io.files.delete(file_name(span, owner))
-        self._capacity = min(limit_bytes, (self.io.files.free_bytes() + self.size) // 4)
-        self._make_room(0, Kind.SYSTEM)
+        self._limit = limit_bytes
+        self._fit_to(self.io.files.free_bytes())
+
+    def _fit_to(self, free_bytes: object) -> None:
+        if isinstance(free_bytes, int):
+            self._capacity = min(self._limit, (free_bytes + self.size) // 4)
+            self._make_room(0, Kind.SYSTEM)
+
+    def _follow_free_space(self) -> None:
+        if self._clock() - self._measured_at >= _RETRY_SECONDS:
+            self._measured_at = self._clock()
+            self.io.write(self.io.files.free_bytes, self._fit_to)
+
+    @property
+    def _block_bytes(self) -> int:
+        """The most that one block's file takes."""
+        return HEADER_BYTES + self.io.arena.slot_bytes
 
     @property
     def block_count(self) -> int:
@@ -77,9 +94,9 @@ class DiskTier:
     def state(self) -> str:
         if self._clock() < self._stopped_until:
             return self._stopped_by
-        return (
-            "on" if self.allowance.allows(self.io.arena.slot_bytes, durable=True) else "write allowance spent"
-        )
+        if self._block_bytes > self._capacity:
+            return _FULL
+        return "on" if self.allowance.allows(self._block_bytes, durable=True) else "write allowance spent"
 
     def holds_for(self, owner: Owner) -> bool:
         return owner in self._owned
@@ -110,7 +127,8 @@ class DiskTier:
 
     def takes(self, owner: Owner) -> bool:
         """Whether a new block for this owner would be written."""
-        size = HEADER_BYTES + self.io.arena.slot_bytes
+        self._follow_free_space()
+        size = self._block_bytes
         return (
             self._clock() >= self._stopped_until
             and size <= self._capacity
@@ -119,7 +137,7 @@ class DiskTier:
 
     def reserve(self, span: Span, owner: Owner) -> StoredBlock | None:
         """Indexes a block that the engine is about to save. None if only worthier blocks could make room."""
-        size = HEADER_BYTES + self.io.arena.slot_bytes  # until the true size is known
+        size = self._block_bytes  # until the true size is known
         for shorter in [block for block in self._owned.get(owner, ()) if block.span.start == span.start]:
             if owner.session and shorter.span.end < span.end:
                 self._disown(shorter, owner)
@@ -236,6 +254,6 @@ class DiskTier:
         self.errors += 1
         self._stopped_until = self._clock() + _RETRY_SECONDS
         self._stopped_by = (
-            "disk full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else f"{error.strerror}".lower()
+            _FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else f"{error.strerror}".lower()
         )
         self.on_error(f"KV is not being written: {self._stopped_by}")

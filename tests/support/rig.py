@@ -51,6 +51,8 @@ class FakeEngine:
             if not self._apply(op):
                 return StepResult(Outcome.BAD_LOAD, reason="refused")
         if self.interrupted and step.feeds:
+            # A step of several recurrent sequences moves idle ones' state, and stopping it would mix them up.
+            assert self.can_cut or len(step.feeds) == 1
             for feed in step.feeds if not self.can_cut else ():
                 self.sequences[feed.sequence] = []
             return StepResult(Outcome.INTERRUPTED)

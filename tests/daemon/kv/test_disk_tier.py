@@ -1,5 +1,8 @@
 """What is written, what is kept and what is erased."""
 
+import pytest
+
+from llmuxd.daemon.kv.block_files import BlockFiles
 from llmuxd.daemon.kv.cache import MAX_FRAGMENTATION
 from llmuxd.daemon.kv.owners import Kind, Owner
 from llmuxd.daemon.kv.wear import WriteAllowance
@@ -139,3 +142,50 @@ def test_fragmentation_is_reclaimed_before_a_turn_is_admitted():
     for number in range(1, 12):
         converse(rig, number, [number, *text(number, 16)])
         assert rig.pool.fragmentation <= MAX_FRAGMENTATION + 16 / 256
+
+
+def test_a_lack_of_sequences_costs_one_conversation():
+    rig = Rig(cells=4096, lanes=8)
+    for number in range(1, 10):
+        converse(rig, number, text(number, 132), system_length=32)
+    assert [len(lane.tokens) for lane in rig.pool.lanes] == [132] * 8
+
+
+@pytest.mark.parametrize("can_cut", [True, False])
+def test_endless_new_system_prompts_leave_sequences_for_conversations(can_cut):
+    rig = Rig(cells=4096, lanes=8, can_cut=can_cut)
+    history = text(0, 100)
+    converse(rig, 1, history)
+    for number in range(2, 30):
+        rig.submit(text(number, 32), None, system_length=32)
+        rig.run()
+        if number % 3 == 0:
+            history.append(number)
+            assert converse(rig, 1, history).computed_prompt == 1
+
+
+def test_the_tier_follows_the_free_space(tmp_path, monkeypatch):
+    free = 0
+    monkeypatch.setattr(BlockFiles, "free_bytes", lambda _: free)
+    rig = Rig(tmp_path)
+    assert rig.disk.state == "disk full"
+    free = GIB
+    rig.now += 60
+    for number in range(1, 9):
+        converse(rig, number, text(number, 200))
+    assert rig.disk.state == "on" and rig.disk.size > 100_000
+    free = 0
+    rig.now += 60
+    size = rig.disk.size
+    converse(rig, 9, text(9, 16), system_length=16)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) < size / 3
+
+
+def test_a_named_session_is_saved_again_after_the_disk_has_lost_it(tmp_path):
+    rig = Rig(tmp_path)
+    converse(rig, 1, text(1, 64), Kind.NAMED)
+    for _ in range(2):
+        rig.disk.erase(keep_durable=False)
+        rig.cache.persist(Owner(Kind.NAMED, 1))
+        rig.run()
+        assert stored(tmp_path) == [".1"] * 4
