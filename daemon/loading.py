@@ -120,15 +120,11 @@ def _rehearse(path: Path, config: Config, budget: int) -> tuple[ContextShape, Ne
 
 
 def _pool_bounds(config: Config) -> tuple[int, int]:
-    least = (
-        -(
-            -(config.context or min(memory_plan.MIN_POOL_TOKENS, config.kv_tokens or POOL_STEP**2))
-            // POOL_STEP
-        )
-        * POOL_STEP
-    )
     most = config.kv_tokens or (_MAX_POOL_TOKENS if config.memory else DEFAULT_POOL_TOKENS)
-    return least, max(least, most // POOL_STEP * POOL_STEP)
+    most -= most % POOL_STEP
+    least = config.context or min(memory_plan.MIN_POOL_TOKENS, most)
+    least += -least % POOL_STEP
+    return least, max(least, most)
 
 
 def _plan(config: Config, budget: int, needs: Needs) -> MemoryPlan:

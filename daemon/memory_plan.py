@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from llmuxd.daemon.kv.arena import slot_bytes
+from llmuxd.daemon.kv.disk import MAX_BLOCKS
 from llmuxd.daemon.startup_error import StartupError
 from llmuxd.protocol.limits import KIB, MIB, Limits
 
@@ -16,9 +17,10 @@ _STAGING_BYTES = 6 * MIB
 _STATE_HEADER_BYTES = 8 * KIB
 _STATE_CELL_BYTES = 24
 GRAMMAR_CACHE_BYTES = 2 * MIB
-# Thread stacks, the engine's graph and scratch space, one message being decoded, tokenizer caches, SQLite,
-# the disk index, and slack for the allocator.
+# Thread stacks, the engine's graph and scratch space, tokenizer caches, SQLite, and slack for the allocator.
 _WORKING_BYTES = 9 * MIB
+_DECODED_GROWTH = 4  # one emoji makes Python hold every character of a text in four bytes
+_INDEX_BLOCK_BYTES = 600
 _SAMPLER_TOKEN_BYTES = 28  # the candidate array and the token index
 _CONNECTION_BYTES = 12 * KIB
 _SESSION_BYTES = 4 * KIB
@@ -59,6 +61,13 @@ class MemoryPlan:
     def rows(self) -> dict[str, int]:
         needs, limits = self.needs, self.limits
         bookkeeping = _CONNECTION_BYTES * limits.connections + _SESSION_BYTES * limits.sessions
+        working = (
+            _WORKING_BYTES
+            + GRAMMAR_CACHE_BYTES
+            + _SAMPLER_TOKEN_BYTES * needs.vocab_size
+            + _DECODED_GROWTH * limits.message_bytes
+            + (_INDEX_BLOCK_BYTES * MAX_BLOCKS if needs.uses_disk else 0)
+        )
         return {
             "program and vocabulary": needs.program,
             "weights": needs.weights,
@@ -66,7 +75,7 @@ class MemoryPlan:
             "KV pool": self.pool_tokens * needs.token + needs.recurrent_state,
             "KV staging": self.staging_slots * slot_bytes(self.block_bytes),
             "histories and sockets": limits.buffer_bytes + bookkeeping,
-            "working space": _WORKING_BYTES + GRAMMAR_CACHE_BYTES + _SAMPLER_TOKEN_BYTES * needs.vocab_size,
+            "working space": working,
         }
 
     @property

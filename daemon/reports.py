@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 
 from llmuxd.board.memory import process_memory
@@ -172,7 +172,10 @@ class Reports:
             "S" if block.references > 1 else "A" if block.active_references else "c"
             for block in pool.blocks()
         )
-        events = self.events.recent()
+
+        def may_see(fields: Mapping[str, object]) -> bool:
+            return caller.is_operator or fields.get("uid", caller.uid) == caller.uid
+
         serial = self.config.serial
         return {
             "setup": {
@@ -181,11 +184,10 @@ class Reports:
                 "state_dir": str(state_directory(self.config)),
                 "serial": str(serial.absolute()) if serial else None,
             },
-            "events": [
-                event
-                for event in events
-                if caller.is_operator or event["fields"].get("uid", caller.uid) == caller.uid
+            "events": [event for event in self.events.recent() if may_see(event["fields"])],
+            "snapshots": [
+                {**snapshot, "sequences": [lane for lane in snapshot["sequences"] if may_see(lane)]}
+                for snapshot in self._snapshots
             ],
-            "snapshots": list(self._snapshots),
             "pool_map": "".join(marks) + "." * pool.free_blocks,
         }

@@ -1,6 +1,7 @@
 """Peak resident size stays within --memory."""
 
 import contextlib
+import os
 import random
 import socket
 import subprocess
@@ -10,9 +11,14 @@ from pathlib import Path
 import pytest
 
 from llmuxd import LlmuxdError
+from llmuxd.daemon.kv.block_files import file_name
+from llmuxd.daemon.kv.disk import MAX_BLOCKS
+from llmuxd.daemon.kv.owners import SYSTEM
+from llmuxd.daemon.kv.spans import KEY_BYTES, Span
 from llmuxd.protocol.codec import encode_request
 from llmuxd.protocol.limits import MIB
 from support.daemon import wait_until
+from support.wire import Wire
 
 
 def peak_bytes(daemon):
@@ -47,15 +53,26 @@ def test_the_default_budget_is_no_more_than_an_8192_token_pool_needs(start_daemo
 
 
 @pytest.mark.timeout(900)
-def test_with_every_limit_filled_the_peak_is_within_the_plan(start_daemon, smol_model):
-    daemon = start_daemon(smol_model, memory="320M", sessions_per_client=256, connections_per_client=256)
+@pytest.mark.parametrize("mib", [320, 233], ids=["roomy", "least buffers and Q8_0 KV"])
+def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, smol_model):
+    daemon = start_daemon(smol_model, memory=f"{mib}M", sessions_per_client=256, connections_per_client=256)
     rng = random.Random(1)
+    # A full disk index. Only the files' names are read.
+    daemon.stop()
+    (blocks,) = (daemon.state_dir / "kv").iterdir()
+    for index in range(MAX_BLOCKS):
+        (blocks / file_name(Span(rng.randbytes(KEY_BYTES), 32 * index, 32 * index + 32), SYSTEM)).touch()
+    daemon.start(unread_output_timeout_ms=900_000)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(daemon.client())
 
-        def send(*requests, unfinished=b""):
+        def connect():
             raw = stack.enter_context(socket.socket(socket.AF_UNIX))
             raw.connect(str(daemon.socket))
+            return raw
+
+        def send(*requests, unfinished=b""):
+            raw = connect()
             raw.settimeout(0.05)
             with contextlib.suppress(TimeoutError):
                 raw.sendall(b"".join(encode_request(1, *request) for request in requests) + unfinished)
@@ -65,14 +82,19 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(start_daemon, smol_
         streams = [client.stream(prompt=f"{index} a b c d", max_tokens=3, top_k=0) for index in range(16)]
         for stream in streams:
             list(stream)
-        # The tokenizer's caches, the grammar cache and the decoder at their largest.
+        # SQLite's cache.
+        for index in range(20):
+            client.open(name=str(index)).append("user", " " * 16_000)
+        # The tokenizer's caches and the grammar cache at their largest.
         for _ in range(3):
             client.tokenize("".join(chr(rng.randrange(0x1F300, 0x1F5FF)) for _ in range(32_000)))
         for index in range(12):
             words = [f"{index}-{rng.random()}" for _ in range(1200)]
             client.generate(prompt="a", max_tokens=1, json_schema={"enum": words})
-        with pytest.raises(LlmuxdError):
-            client.call("tokenize", text="x" * 900_000 + "🌡", more=[{"k": index} for index in range(5000)])
+        # The message that is largest once decoded. Its last byte comes when the buffers are full.
+        params = {"text": "x" * 1_000_000 + "🌡", "more": [{"k": index} for index in range(5000)]}
+        largest, late = encode_request(1, "tokenize", params), connect()
+        late.sendall(largest[:-1])
         # Histories: long runs of spaces are many bytes for few tokens, and one emoji makes each byte four.
         sessions = []
         with pytest.raises(LlmuxdError, match="busy"):
@@ -85,8 +107,25 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(start_daemon, smol_
             send(*[("generate", {"prompt": "🌡" + " " * 30_000, "priority": "background"})] * 8)
         for _ in range(100):
             send(unfinished=encode_request(1, "tokenize", {"text": "x" * 1_000_000})[:-1])
-        wait_until(lambda: client.status()["memory"]["buffered_bytes"] > 22 * MIB)
+        limit = client.hello()["limits"]["buffer_bytes"]
+        wait_until(lambda: client.status()["memory"]["buffered_bytes"] > 0.9 * limit)
+        late.sendall(largest[-1:])
+        assert late.recv(4096).startswith(b"\x94\x01\x01")
         plan = client.status()["memory"]["plan"]
-        assert peak_bytes(daemon) <= sum(plan.values()) <= 320 * MIB
         print(f"peak {peak_bytes(daemon) / MIB:.1f} MiB, plan {sum(plan.values()) / MIB:.1f} MiB")
+        assert peak_bytes(daemon) <= sum(plan.values()) <= mib * MIB
         assert "buffer space" in client.diagnostics()["snapshots"][-1]["reason"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as another user")
+def test_a_snapshot_shows_other_users_sequences_only_to_an_operator(start_daemon, tiny_model):
+    daemon = start_daemon(tiny_model(), message_bytes="4K", buffer_bytes="540K")
+    daemon.directory.parent.chmod(0o755)
+    daemon.socket.chmod(0o666)
+    with daemon.client() as client, Wire(daemon.socket, uid=40_001) as other:
+        client.generate(prompt="hello", max_tokens=1)
+        with pytest.raises(LlmuxdError, match="buffers are full"):
+            for _ in range(100):
+                client.open().append("user", "🌡" + " " * 3000)
+        (whole,), (shown,) = client.diagnostics()["snapshots"], other.call("diagnostics")["snapshots"]
+    assert whole["sequences"] and shown == whole | {"sequences": []}
