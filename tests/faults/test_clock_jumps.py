@@ -34,6 +34,15 @@ class WallClock:
         draft.replace(self._path)
 
 
+def faked(daemon):
+    """Checks that libfaketime is loaded, and unlinks its shared memory, which a kill would leave behind."""
+    pid = daemon.process.pid
+    assert "libfaketime" in Path(f"/proc/{pid}/maps").read_text()
+    for path in Path("/dev/shm").glob(f"*faketime_*_{pid}"):
+        path.unlink()
+    return daemon
+
+
 @pytest.fixture
 def clock(tmp_path):
     library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
@@ -61,8 +70,7 @@ def test_the_fake_clock_steps_a_running_python_and_spares_its_monotonic_clock(cl
 
 
 def test_no_deadline_moves(start_cramped, clock, jump):
-    daemon = start_cramped(env=clock.env, context=4096, kv_tokens=4096)
-    assert "libfaketime" in Path(f"/proc/{daemon.process.pid}/maps").read_text()
+    daemon = faked(start_cramped(env=clock.env, context=4096, kv_tokens=4096))
     with daemon.client() as client:
         patient = client.open(idle_timeout_ms=LONG_MS)
         running = client.stream(prompt="A", timeout_ms=LONG_MS, **ENDLESS | {"max_tokens": 150})
@@ -82,7 +90,7 @@ def test_no_deadline_moves(start_cramped, clock, jump):
 
 
 def test_the_oldest_session_is_evicted_first_and_no_write_allowance_is_gained(start_cramped, clock, jump):
-    daemon = start_cramped(env=clock.env, kv_write_daily_bytes="1M")
+    daemon = faked(start_cramped(env=clock.env, kv_write_daily_bytes="1M"))
     with daemon.client() as client:
 
         def talk(letter):
@@ -105,13 +113,13 @@ def test_the_oldest_session_is_evicted_first_and_no_write_allowance_is_gained(st
 
 
 def test_ids_rise_through_jumps_and_a_restart_in_1970(start_cramped, clock):
-    daemon = start_cramped(env=clock.env)
+    daemon = faked(start_cramped(env=clock.env))
     ids = []
     for offset in (*JUMPS.values(), HOUR - int(time.time())):
         clock.shift(offset)
         with daemon.client() as client:
             ids.append(client.open().id)
     daemon.kill()
-    with daemon.start().client() as client:
+    with faked(daemon.start()).client() as client:
         ids.append(client.open().id)
     assert ids == sorted(set(ids))
