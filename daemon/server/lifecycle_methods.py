@@ -216,7 +216,7 @@ class LifecycleMethods:
             "uid": session.uid,
             "pid": session.opener.pid if session.opener else None,
             "priority": session.settings.priority,
-            "has_schema": session.history and session.history.preamble.schema is not None,
+            "has_schema": session.history.preamble.schema is not None if session.history else None,
             "state": session.states.state.value,
             "tokens": session.token_count,
             "window": self._services.window(session).tokens,
