@@ -18,5 +18,6 @@ def board_tree(root, files=(), available_mib=436, total_mib=476, held_mib=0, cma
     )
     if cma_mib is not None:
         meminfo += f"\nCmaTotal:  {cma_mib * 1024} kB\nCmaFree:   {cma_mib * 1024} kB"
-    status = f"Name:\tllmuxd\nVmHWM:\t  90112 kB\nVmRSS:\t {(held_mib + 8) * 1024} kB\nRssAnon:\t {held_mib * 1024} kB"
+    status = f"Name:\tllmuxd\nVmHWM:\t  90112 kB\nVmRSS:\t {(held_mib + 8) * 1024} kB"
+    status += f"\nRssAnon:\t {held_mib * 1024} kB"
     return write_tree(root, {"proc/meminfo": meminfo, "proc/self/status": status, **dict(files)})
