@@ -24,6 +24,7 @@ _INDEX_BLOCK_BYTES = 600
 _SAMPLER_TOKEN_BYTES = 28  # the candidate array and the token index
 _CONNECTION_BYTES = 12 * KIB
 _SESSION_BYTES = 4 * KIB
+_REHEARSAL_ERROR = 6 * MIB  # a real load takes a few MiB more than its rehearsal
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class MemoryPlan:
         return StartupError(
             f"the model does not fit in {self.budget / MIB:.0f} MiB. "
             f"With {self.pool_tokens} tokens of KV it needs {terms} = {self.total / MIB:.0f} MiB. "
-            f"It would fit with --memory {self.total // MIB + 2}M; {what_else_fits}"
+            f"It would fit with --memory {(self.total + _REHEARSAL_ERROR) // MIB}M; {what_else_fits}"
         )
 
 
