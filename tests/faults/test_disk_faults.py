@@ -34,11 +34,13 @@ class SmallDisk:
 
     def leave_free(self, size):
         def resize_ballast():
-            with open(self.path / "ballast", "wb") as ballast:
+            # It fails if the daemon takes some of the space in between.
+            with open(self.path / "ballast", "wb") as ballast, contextlib.suppress(OSError):
                 if (excess := shutil.disk_usage(self.path).free - size) > 0:
                     os.posix_fallocate(ballast.fileno(), 0, excess)
+            return shutil.disk_usage(self.path).free <= size
 
-        self.inside(resize_ballast)
+        wait_until(lambda: self.inside(resize_ballast))
 
     def block_files(self):
         return self.inside(lambda: list(self.path.glob("state/kv/*/*")))
@@ -98,7 +100,8 @@ def test_kv_is_deleted_to_make_room_for_a_transcript(disk, on_disk):
     with on_disk.client() as client:
         diary = client.open(name="diary")
         sessions = crowd(client, "first")
-        wait_until(lambda: len(disk.block_files()) >= 10)
+        wait_until(lambda: client.status()["scheduler"]["state"] == "idle")
+        wait_until(lambda: len(disk.block_files()) == kv(client)["disk_blocks"] >= 10)
         disk.leave_free(0)
         assert diary.chat("Keep this.", **SHORT).finish == "length"
         assert kv(client)["disk_blocks"] == 0
