@@ -59,12 +59,15 @@ def test_the_verdict_sees_each_kind_of_leak(short_soak):
         assert failed(replace(outcome, after=after._replace(**change))) == [name]
 
 
+@pytest.mark.parametrize("turns_per_reading", [2000, 40_000])
 @pytest.mark.parametrize(("bytes_per_turn", "failures"), [(0, []), (10, ["growth under 1 MiB"])])
-def test_ten_bytes_a_turn_is_growth_and_warming_up_is_not(short_soak, bytes_per_turn, failures):
+def test_ten_bytes_a_turn_is_growth_and_warming_up_is_not(
+    short_soak, bytes_per_turn, failures, turns_per_reading
+):
     outcome, gauges = short_soak[0], Gauges(os.getpid())
     gauges.readings = [
         outcome.after._replace(turns=turns, private_bytes=min(5 * MIB, 500 * turns) + bytes_per_turn * turns)
-        for turns in range(0, 200_001, 2000)
+        for turns in range(0, 200_001, turns_per_reading)
     ]
     assert failed(replace(outcome, gauges=gauges)) == failures
 

@@ -43,4 +43,6 @@ class Gauges:
 
 
 def private_level(readings: list[Reading]) -> int:
-    return statistics.median_low(reading.private_bytes for reading in readings[-_LEVEL_READINGS:])
+    # A run that was ended early has few readings, and the one from before any turn must not count.
+    latest = readings[-min(_LEVEL_READINGS, len(readings) // 3 + 1) :]
+    return statistics.median_low(reading.private_bytes for reading in latest)
