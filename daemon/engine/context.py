@@ -10,6 +10,7 @@ from llmuxd.daemon.engine.binding import error_lines, llama
 from llmuxd.daemon.engine.model import Model
 from llmuxd.daemon.engine.step import Cut, Feed, Load, Outcome, Pick, Save, Share, Step, StepResult
 from llmuxd.daemon.startup_error import StartupError
+from llmuxd.daemon.tokens import make_tokens
 
 BATCH_TOKENS = 128
 KV_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0}
@@ -27,8 +28,8 @@ class ContextShape:
 class Context:
     def __init__(self, model: Model, shape: ContextShape, on_node: Any = None) -> None:
         self._can_cut = model.can_cut
-        self._shape = shape
         self._threads = shape.threads
+        self.needed_back = False  # set from the loop, to stop running on
         self._scratch = shape.sequences - 1
         # The engine polls its abort callback after every graph node. `strlen` on this flag answers
         # without taking the GIL, which a Python callback would do hundreds of times a token.
@@ -72,23 +73,43 @@ class Context:
                     return StepResult(Outcome.BAD_LOAD, reason="the engine refused a stored block")
             else:
                 llama.llama_memory_clear(self._memory, False)
-        return self._compute(step) if step.feeds else StepResult(Outcome.COMPUTED)
-
-    def _compute(self, step: Step) -> StepResult:
+        if not step.feeds:
+            return StepResult(Outcome.COMPUTED)
         if step.threads != self._threads:
             self._threads = step.threads
             llama.llama_set_n_threads(self.handle, step.threads, step.threads)
-        rows = self._batch.fill(step.feeds)
+        result = self._compute(step.feeds)
+        return self._run_on(step.feeds[0], result) if step.feeds[0].run_on else result
+
+    def _run_on(self, feed: Feed, result: StepResult) -> StepResult:
+        """Feeds picked tokens straight back. A trip through the event loop costs 3% of a one-token step."""
+        start = feed.start + len(feed.tokens)
+        while result.picks and isinstance(pick := result.picks[0], Pick) and not self.needed_back:
+            if pick.done or pick.likely or not pick.accepted + 1 == len(pick.tokens) <= feed.run_on:
+                break
+            latest = make_tokens(pick.tokens[-1:])
+            more = self._compute(
+                [Feed(feed.sequence, start + pick.accepted, latest, feed.guesses, feed.picker)]
+            )
+            if more.outcome is Outcome.INTERRUPTED:
+                break
+            if not (more.picks and isinstance(after := more.picks[0], Pick)):
+                return more
+            result.picks[0] = Pick(pick.tokens + after.tokens, len(pick.tokens), after.done, after.likely)
+        return result
+
+    def _compute(self, feeds: list[Feed]) -> StepResult:
+        rows = self._batch.fill(feeds)
         started = time.monotonic()
         status = llama.llama_decode(self.handle, self._batch.struct)
         seconds = time.monotonic() - started
         if status == _ABORTED:
-            for feed in step.feeds:
+            for feed in feeds:
                 self._cut(feed.sequence, feed.start if self._can_cut else 0)
             return StepResult(Outcome.INTERRUPTED)
         if status:
             return StepResult(Outcome.FAILED, reason=f"llama_decode returned {status}")
-        return StepResult(Outcome.COMPUTED, list(map(_pick, step.feeds, rows)), seconds)
+        return StepResult(Outcome.COMPUTED, list(map(_pick, feeds, rows)), seconds)
 
     def _cut(self, sequence: int, length: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, length, -1)

@@ -16,6 +16,8 @@ _PENALTY_WINDOW = 64
 # After a rejected token: list the allowed ones if they are few, else draw again, and only then list them all.
 _QUICK_LIST_EFFORT = 1500
 _REDRAWS = 48
+_MOST_HABITS = 256
+_LONGEST_JUMP = 256
 
 
 class FreeWriter:
@@ -58,6 +60,21 @@ class FreeWriter:
         return Pick(tokens, accepted)
 
 
+class Habits:
+    """How the model last spelled the end of a stretch of forced text. It is often not the tokenizer's way."""
+
+    def __init__(self) -> None:
+        self._spellings: dict[int, tuple[int, ...]] = {}
+
+    def likely(self, token: int) -> tuple[int, ...]:
+        return self._spellings.get(token, (token,))
+
+    def record(self, token: int, spelling: tuple[int, ...]) -> None:
+        if len(self._spellings) >= _MOST_HABITS:
+            self._spellings.clear()
+        self._spellings[token] = spelling
+
+
 class GrammarWriter(FreeWriter):
     """Samples a reply that a grammar accepts, writing the text that it forces without asking the model."""
 
@@ -68,12 +85,15 @@ class GrammarWriter(FreeWriter):
         sampling: Sampling,
         state: State,
         index: TokenIndex,
-        jump_forward: bool,
+        habits: Habits | None,
     ) -> None:
+        """Without `habits`, forced text is sampled like any other."""
         super().__init__(sampler, vocabulary, sampling)
         self._state = state
         self._index = index
-        self._jump_forward = jump_forward
+        self._habits = habits
+        self._left_open: int | None = None  # the last forced token, which the model is spelling its own way
+        self._spelling: list[int] = []
         self.opening = self._complete([], 0)
 
     def _accept(self, token: int) -> bool:
@@ -83,7 +103,18 @@ class GrammarWriter(FreeWriter):
         state = self._state.advance(piece) if piece else None
         if state is not None:
             self._state = state
+            self._note_spelling(token)
         return state is not None
+
+    def _note_spelling(self, token: int) -> None:
+        if self._habits is None or self._left_open is None:
+            return
+        self._spelling.append(token)
+        beyond = len(self._vocabulary.spell(self._spelling)) - len(self._vocabulary.piece(self._left_open))
+        if beyond >= 0:
+            # A token that runs on past the forced text was a choice, which the next reply may not share.
+            self._habits.record(self._left_open, tuple(self._spelling[:-1] if beyond else self._spelling))
+            self._left_open = None
 
     def _draw(self, row: int) -> int:
         token = super()._draw(row)
@@ -106,18 +137,20 @@ class GrammarWriter(FreeWriter):
         )
 
     def _complete(self, tokens: list[int], accepted: int) -> Pick:
-        guess = None
-        while self._jump_forward and guess is None and (forced := self._forced_tokens()):
+        likely: tuple[int, ...] = ()
+        while self._habits and len(tokens) <= _LONGEST_JUMP and (forced := self._forced_tokens()):
             after = self._state.advance(self._vocabulary.spell(forced))
-            if after is None or not (after.must_end or after.forced()):
-                # The model may prefer a token that runs on past the forced text, so the last is its own.
-                *forced, guess = forced
+            # The model may prefer a token that runs on past the forced text, so the last is its own.
+            last = None if after is not None and (after.must_end or after.forced()) else forced.pop()
             for token in forced:
                 self._accept(token)
             tokens += forced
-            if len(tokens) > 256:
+            if last is not None:
+                likely = self._habits.likely(last)
+                if self._left_open is None:
+                    self._left_open, self._spelling = last, []
                 break
-        return Pick(tokens, accepted, self._state.must_end, guess)
+        return Pick(tokens, accepted, self._state.must_end, likely)
 
     def _forced_tokens(self) -> list[int]:
         data = self._state.forced()

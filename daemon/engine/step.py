@@ -48,10 +48,10 @@ CellOp = Share | Cut | Save | Load | Clear
 
 
 class Pick(NamedTuple):
-    tokens: list[int]  # the reply's next tokens; the first `accepted` are guesses, already computed
+    tokens: list[int]  # the reply's next tokens; the first `accepted` are already computed
     accepted: int = 0
     done: bool = False
-    guess: int | None = None  # a token that very likely comes next
+    likely: tuple[int, ...] = ()  # tokens that very likely come next
 
 
 class Picker(Protocol):
@@ -65,6 +65,7 @@ class Feed(NamedTuple):
     tokens: Tokens
     guesses: Tokens
     picker: Picker | None  # None while more of the prompt is to come
+    run_on: int = 0  # how many of its own picks a lone feed may go on to compute
 
 
 @dataclass(slots=True)
@@ -85,5 +86,5 @@ class Outcome(Enum):
 class StepResult:
     outcome: Outcome
     picks: list[Pick | Exception | None] = field(default_factory=list)  # one for each feed
-    seconds: float = 0.0
+    seconds: float = 0.0  # for the feeds themselves, without running on
     reason: str = ""

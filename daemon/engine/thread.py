@@ -1,6 +1,7 @@
 """The one thread that calls the llama context."""
 
 import asyncio
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from llmuxd.daemon.engine.context import Context
 from llmuxd.daemon.engine.step import Outcome, Step, StepResult
 
 OnResult = Callable[[StepResult], None]
+
+_NICENESS = 10
 
 
 class EngineThread:
@@ -23,12 +26,20 @@ class EngineThread:
     def start(self, step: Step, on_result: OnResult) -> None:
         # Set and cleared on the loop alone, so a late interrupt cannot hit the next step.
         self._context.set_interrupted(False)
+        self._context.needed_back = False
         self._steps.put((step, on_result))
+
+    def call_back(self) -> None:
+        """Has the running step end with the token that it is on."""
+        self._context.needed_back = True
 
     def interrupt(self) -> None:
         self._context.set_interrupted(True)
 
     def _serve(self) -> None:
+        # On Linux this is for this thread and the engine's own. They keep every core busy, and at equal
+        # priority the event loop would wait out their time slices before answering an abort.
+        os.nice(_NICENESS)
         while True:
             self._run(*self._steps.get())
 

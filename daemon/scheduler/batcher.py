@@ -53,11 +53,13 @@ class Batcher:
         if len(prompts) > 1:
             served = self._prompt_shares[rank].among(prompts)
             prompts.sort(key=lambda job: (served[job.client], job.finish_tag))
+        if len(running) == len(streams) == 1 and self._can_cut:
+            return self._feeds(streams, [], 0, self._pace.run_on(streams[0].watched))
         # A step that cannot be interrupted must be short if anyone could outrank it.
         chunk = self._pace.chunk(bool(streams) or (rank > Rank.INTERACTIVE and not self._can_cut))
         return self._feeds(streams, prompts, chunk if rank == best else min(chunk, _AGED_CHUNK))
 
-    def _feeds(self, streams: list[Job], prompts: list[Job], chunk: int) -> Batch:
+    def _feeds(self, streams: list[Job], prompts: list[Job], chunk: int, run_on: int = 0) -> Batch:
         batch: Batch = []
         tokens_left = self._pace.batch_tokens
         spare_rows = self._max_rows - len(streams) - len(prompts)
@@ -77,7 +79,8 @@ class Batcher:
             whole = count == job.pending
             guesses = self._guesses(job, min(spare_rows, tokens_left - count) if whole else 0, look_up)
             start = job.computed
-            if not self._room.grow(job, start + count + len(guesses)):
+            run_on = 0 if guesses else max(0, min(run_on, job.max_length - len(job.tokens) - 1))
+            if not self._room.grow(job, start + count + len(guesses) + run_on):
                 continue
             assert job.lane
             feed = Feed(
@@ -86,6 +89,7 @@ class Batcher:
                 job.tokens[start : start + count],
                 guesses,
                 job.picker if whole else None,
+                run_on,
             )
             batch.append((job, feed))
             tokens_left -= count + len(guesses)
@@ -98,8 +102,8 @@ class Batcher:
         # A wrong guess has to be cut off again.
         if most <= 0 or not self._can_cut:
             return make_tokens()
-        if job.guess is not None:
-            return make_tokens([job.guess])
+        if job.likely:
+            return make_tokens(job.likely[:most])
         return job.lookup.propose(job.tokens, most) if look_up else make_tokens()
 
     def record(self, batch: Batch) -> int:

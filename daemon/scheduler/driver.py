@@ -51,6 +51,7 @@ class Driver:
         if self.scheduler.submit(job):
             self._engine.interrupt()
         if self.state == "running":
+            self._engine.call_back()
             return
         if job.rank is Rank.INTERACTIVE or not self._arriving:
             self._plan_later(0)

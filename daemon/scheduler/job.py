@@ -55,7 +55,8 @@ class Job:
     scratch: bool = False  # whether its KV is useless afterwards
     top_up: bool = False  # worth reading ahead only while the rest of it is still resident
     system_length: int = 0
-    guess: int | None = None
+    likely: tuple[int, ...] = ()
+    watched: bool = True  # each token is streamed, or may complete a stop string
     paused: bool = False  # its reader has stalled
 
     # The rest is the scheduler's.

@@ -5,6 +5,8 @@ _TOKEN_COST = 0.33
 _STREAM_GAP_SECONDS = 0.15
 _LONGEST_STEP_SECONDS = 2.0
 _MIN_CHUNK = 8
+_MOST_RUN_ON = 3
+_HELD_BACK_SECONDS = 0.04
 # The engine's fast attention works on tiles of this many tokens, and is not used for fewer. Its slow one
 # takes as long over about a third of them.
 TILE_TOKENS = 64
@@ -43,6 +45,12 @@ class Pace:
         if short and (self.level >= 1 or tokens < TILE_TOKENS * 0.6):
             return min(TILE_TOKENS // 2, max(_MIN_CHUNK, tokens // _MIN_CHUNK * _MIN_CHUNK))
         return min(self.batch_tokens, max(1, tokens // TILE_TOKENS) * TILE_TOKENS)
+
+    def run_on(self, watched: bool) -> int:
+        """How many more tokens a lone stream may compute before any is reported."""
+        if watched and self._unit_seconds:
+            return min(_MOST_RUN_ON, int(_HELD_BACK_SECONDS / self.seconds_for(1)))
+        return _MOST_RUN_ON
 
     @property
     def background_divisor(self) -> int:

@@ -180,11 +180,13 @@ class Scheduler:
         assert lane
         accepted = pick.accepted if isinstance(pick, Pick) else 0
         lane.tokens += feed.tokens
-        if feed.guesses:
-            lane.tokens += feed.guesses[:accepted]
-            if accepted < len(feed.guesses):
-                self._pool.cut(lane, len(lane.tokens))
-            if job.guess is None:
+        lane.tokens.extend(pick.tokens[:accepted] if isinstance(pick, Pick) else ())
+        if accepted < len(feed.guesses) + feed.run_on:
+            self._pool.cut(lane, len(lane.tokens))
+        if feed.run_on:
+            self.counters.steps += accepted
+        elif feed.guesses:
+            if not job.likely:
                 job.lookup.record(len(feed.guesses), accepted)
             self.counters.guessed_tokens += len(feed.guesses)
             self.counters.accepted_guesses += accepted
@@ -212,7 +214,7 @@ class Scheduler:
         tokens = pick.tokens[: job.max_length - len(job.tokens)]
         job.tokens.extend(tokens)
         job.has_picked = True
-        job.guess = pick.guess
+        job.likely = pick.likely
         self.counters.completion_tokens += len(tokens)
         job.listener.on_tokens(tokens)
         if job.ended_at is None:

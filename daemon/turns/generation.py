@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from llmuxd.daemon.engine.pickers import FreeWriter, GrammarWriter
+from llmuxd.daemon.engine.pickers import FreeWriter, GrammarWriter, Habits
 from llmuxd.daemon.engine.sampler import Sampler, Sampling
 from llmuxd.daemon.engine.vocabulary import Vocabulary
 from llmuxd.daemon.kv.owners import Owner
@@ -65,7 +65,7 @@ class Generator:
         self._vocabulary = vocabulary
         self._grammars = grammars
         self._token_gap = token_gap
-        self._jump_forward = jump_forward
+        self._habits = Habits() if jump_forward else None
         self._index = TokenIndex(vocabulary.read_piece, vocabulary.size)
         self._compiled: WeakValueDictionary[int | None, Grammar] = WeakValueDictionary()
 
@@ -95,7 +95,7 @@ class Generator:
         if grammar is None:
             return FreeWriter(self._sampler, self._vocabulary, options.sampling)
         return GrammarWriter(
-            self._sampler, self._vocabulary, options.sampling, grammar.start, self._index, self._jump_forward
+            self._sampler, self._vocabulary, options.sampling, grammar.start, self._index, self._habits
         )
 
     async def write(self, turn: Turn, prompt: Prompt, options: ReplyOptions, writer: FreeWriter) -> Written:
@@ -112,7 +112,8 @@ class Generator:
             owner=prompt.owner,
             keeps=True,
             system_length=prompt.system_length,
-            guess=opening.guess,
+            likely=opening.likely,
+            watched=turn.delivery.is_streamed or bool(options.stops),
         )
         text = ReplyText(options.stops, OPEN_TAG if options.tools else None)
         listener = _ReplyListener(turn, job, text, self._vocabulary.piece, self._token_gap)
@@ -157,17 +158,15 @@ class _ReplyListener(JobListener):
             progress.cached_tokens = max(0, progress.prompt_tokens - computed)
             progress.restored_tokens = min(job.restored_prompt, progress.cached_tokens)
         else:
-            self._token_gap.record(now - moments.latest_token)
+            self._token_gap.record((now - moments.latest_token) / max(1, len(tokens)))
         moments.latest_token = now
-        shown = ""
         # The first call also brings the text that the grammar forced before any token was drawn.
         for token in job.tokens[self.heard :]:
             progress.tokens.append(token)
-            shown += self._text.feed(self._piece(token))
+            turn.say(self._text.feed(self._piece(token)))
             if self._text.stopped:
                 break
         self.heard = len(job.tokens)
-        turn.say(shown)
         if self._text.stopped:
             # The job ends here as if out of room, which keeps its KV for the history.
             job.max_length = len(job.tokens)

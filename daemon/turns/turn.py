@@ -23,6 +23,10 @@ class Delivery:
     stream: int | None = None
     notify: bool = True
 
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream is not None and self.notify
+
 
 @dataclass(slots=True)
 class Moments:
@@ -127,7 +131,7 @@ class Turn(Operation):
             self._driver.cancel(job)
 
     def notify(self, event: str, **fields: Any) -> None:
-        if self.delivery.stream is not None and self.delivery.notify:
+        if self.delivery.is_streamed:
             self.caller.notify(event, {"stream": self.delivery.stream, **fields})
 
     def say(self, text: str) -> None:
