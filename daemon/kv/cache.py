@@ -110,6 +110,7 @@ class KvCache:
 
     def release(self, lane: Lane, bonus: int) -> None:
         """Turns an active lane into cache."""
+        self.writes_due = True
         self.pool.set_active(lane, False)
         lane.worth = (
             self._turns + bonus + (_CLAIM_BONUS if any(owner.session for owner in lane.claims) else 0)
@@ -137,7 +138,7 @@ class KvCache:
         if length > lane.claims.get(owner, 0) and (self.pool.can_cut or length == len(lane.tokens)):
             lane.claims[owner] = length
             lane.unsaved = None
-            self.writes_due = True
+            self.writes_due |= owner in self._to_persist
 
     def follow(self, owner: Owner, uid: int, tokens: Tokens) -> None:
         """An owner's history is now `tokens`: it wants that much KV, and no other."""

@@ -31,7 +31,8 @@ class Spiller:
                 for claim in sorted(lane.claims.items())[::-1]
                 if self._keep_system or claim[0] != SYSTEM
             ]
-            lane.unsaved = [(span, owner) for owner, length in claims for span in chain.up_to(length)]
+            spans = {length: chain.up_to(length) for length in {length for _, length in claims}}
+            lane.unsaved = [(span, owner) for owner, length in claims for span in spans[length]]
         for entry in [entry for entry in lane.unsaved if wanted(*entry)]:
             span, owner = entry
             if not self.disk.adopt(span, owner) and self.disk.takes(owner):

@@ -4,6 +4,7 @@ from llmuxd.daemon.tokens import Tokens, common_prefix
 
 MAX_GUESSES = 15
 _MIN_MATCH = 4
+_FIRST_MATCH = 6  # until a reply has shown that it quotes
 _MAX_MATCH = 32
 
 
@@ -13,7 +14,7 @@ class PromptLookup:
     __slots__ = ("_needed",)
 
     def __init__(self) -> None:
-        self._needed = _MIN_MATCH
+        self._needed = _FIRST_MATCH
 
     def propose(self, tokens: Tokens, most: int) -> Tokens:
         width = tokens.itemsize

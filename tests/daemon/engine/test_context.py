@@ -12,7 +12,7 @@ from llmuxd.daemon.kv.arena import Arena
 from llmuxd.daemon.kv.owners import Kind, Owner
 from llmuxd.daemon.tokens import make_tokens
 from llmuxd.tools.soak.tiny_models import ARCHITECTURES
-from support.rig import Rig, run_random_traffic, text
+from support.rig import Rig, Script, run_random_traffic, text
 
 SHAPE = ContextShape(cells=512, sequences=9, kv_type="f16", threads=1)
 
@@ -92,3 +92,12 @@ def test_steps_that_would_kill_the_process_are_refused_before_the_engine_sees_th
     with pytest.raises(ValueError, match="too many logit rows"):
         context.run(Step([], [Feed(0, 0, make_tokens([5]), make_tokens([5] * 9), reader)], 1))
     assert context.run(Step([Load(0, memoryview(bytearray(64)))], [], 1)).outcome is Outcome.BAD_LOAD
+
+
+@pytest.mark.parametrize(("needed_back", "picked"), [(False, [11, 12, 13, 14]), (True, [11])])
+def test_a_lone_stream_runs_on_unless_the_loop_needs_the_engine_back(needed_back, picked, load, tiny_model):
+    _, context = load(tiny_model())
+    context.needed_back = needed_back
+    feed = Feed(0, 0, make_tokens([5, 6]), make_tokens(), Script(range(11, 30)), run_on=3)
+    assert context.run(Step([], [feed], 1)).picks == [Pick(picked, accepted=len(picked) - 1)]
+    assert context.length(0) == 1 + len(picked)

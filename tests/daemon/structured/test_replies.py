@@ -139,3 +139,14 @@ def test_a_tool_is_called_and_its_result_answered(start_daemon):
 def test_a_template_without_tools_says_so(daemon):
     with daemon.client() as client, pytest.raises(LlmuxdError, match="template"):
         client.open(tools=TOOLS)
+
+
+def test_a_four_field_object_takes_one_step_for_each_field_once_its_spelling_is_known(daemon):
+    fields = {name: {"enum": ["red", "blue"]} for name in ("left", "right", "top", "bottom")}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    with daemon.client() as client:
+        first = client.generate(HELLO, json_schema=schema)
+        before = client.status()["scheduler"]["steps"]
+        second = client.generate(HELLO, json_schema=schema)
+        assert client.status()["scheduler"]["steps"] - before <= 5
+    assert list(json.loads(first.text)) == list(json.loads(second.text)) == list(fields)
