@@ -261,24 +261,22 @@ class KvCache:
                 lane.unsaved = None
         self.writes_due = True
 
-    def write_ahead(self, most: int | None) -> bool:
-        """Saves up to `most` blocks that should outlive the daemon or are next in line for eviction.
-
-        False if some are still to be saved.
-        """
+    def write_ahead(self, most: int, durable_too: bool) -> None:
+        """Saves up to `most` blocks that should outlive the daemon, or are next in line for eviction."""
         spiller = self._spiller
-        if not (spiller and self.writes_due):
-            return True
+        if not (spiller and self.writes_due) or (durable_too and not self._save_durable(spiller, most)):
+            return
+        is_ready = self._ready_blocks is None or self._prepare_eviction(spiller, self._ready_blocks, most)
+        self.writes_due = not (is_ready and durable_too)
+
+    def _save_durable(self, spiller: Spiller, most: int) -> bool:
         for lane in self.pool.lanes:
             if lane.unsaved != [] and not spiller.save(
                 lane, lambda _, owner: owner in self._to_persist, most
             ):
                 return False
         self._to_persist = {SYSTEM}
-        self.writes_due = self._ready_blocks is not None and not self._prepare_eviction(
-            spiller, self._ready_blocks, most
-        )
-        return not self.writes_due
+        return True
 
     def stop_writing_ahead(self) -> None:
         """At shutdown, when nothing more will be evicted."""

@@ -21,6 +21,7 @@ from llmuxd.daemon.tokens import common_prefix
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 _MIN_CHUNK_CAP = 4
+_DURABLE_DELAY_SECONDS = 3.0
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class Scheduler:
         self._orders = itertools.count()
         self._cancelled: list[Job] = []
         self._batch: Batch = []
+        self._replying_since: float | None = None
         self._saving_since: float | None = None
         self.counters = Counters()
         self.release_delay = Timing()
@@ -106,14 +108,21 @@ class Scheduler:
             if not self._advance_restores():
                 break
         self._batch = self._batcher.fill(self.admission.running, self._clock())
-        # Saving takes the engine's thread, so none is done ahead while a turn waits for its first text.
-        if all(job.has_picked or job.paused or not job.picker for job in self.admission.running):
-            self.cache.write_ahead(most=1 if self._batch else 2)
+        self._write_ahead()
         if not (self._batch or self._pool.ops):
             return None
         ops, self._pool.ops = self._pool.ops, []
         self._saving_since = self._clock() if any(isinstance(op, Save) for op in ops) else None
         return Step(ops, [feed for _, feed in self._batch], self.pace.threads)
+
+    def _write_ahead(self) -> None:
+        """Writing takes cores from the engine, so it waits for first texts, and a while for whole replies."""
+        now = self._clock()
+        is_replying = any(job.has_picked for job, _ in self._batch)
+        self._replying_since = (self._replying_since or now) if is_replying else None
+        if all(job.has_picked or job.paused or not job.picker for job in self.admission.running):
+            durable_too = self._replying_since is None or now - self._replying_since > _DURABLE_DELAY_SECONDS
+            self.cache.write_ahead(1 if self._batch else 2, durable_too)
 
     def _advance_restores(self) -> bool:
         """Loads what has been read. True if that finished a job, whose place another can take."""

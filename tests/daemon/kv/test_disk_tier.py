@@ -189,3 +189,15 @@ def test_a_named_session_is_saved_again_after_the_disk_has_lost_it(tmp_path):
         rig.cache.persist(Owner(Kind.NAMED, 1))
         rig.run()
         assert stored(tmp_path) == [".1"] * 4
+
+
+def test_a_system_prompt_is_written_after_a_short_reply_but_during_a_long_one(tmp_path):
+    rig = Rig(tmp_path, cells=2048)
+    short = rig.submit(text(1, 64), text(2, 30), system_length=64)
+    rig.run(lambda: short.listener.outcomes)
+    assert stored(tmp_path) == []
+    rig.run()
+    assert stored(tmp_path) == [".system"] * 4
+    long = rig.submit(text(3, 64), text(4, 1000), system_length=64)
+    rig.run(lambda: long.listener.outcomes)
+    assert stored(tmp_path) == [".system"] * 8
