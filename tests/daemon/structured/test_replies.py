@@ -10,6 +10,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from llmuxd.protocol.errors import LlmuxdError
+from llmuxd.tools.bench.side_by_side import COMMAND_SCHEMA
 from support.models import granite_model_path
 from support.schemas import random_schema
 
@@ -141,12 +142,14 @@ def test_a_template_without_tools_says_so(daemon):
         client.open(tools=TOOLS)
 
 
-def test_a_four_field_object_takes_one_step_for_each_field_once_its_spelling_is_known(daemon):
-    fields = {name: {"enum": ["red", "blue"]} for name in ("left", "right", "top", "bottom")}
-    schema = {"type": "object", "properties": fields, "required": list(fields)}
+def test_the_models_spelling_of_forced_text_is_learnt_which_saves_steps(daemon):
+    system = f"Turn each home command into JSON that follows this schema: {json.dumps(COMMAND_SCHEMA)}"
     with daemon.client() as client:
-        first = client.generate(HELLO, json_schema=schema)
-        before = client.status()["scheduler"]["steps"]
-        second = client.generate(HELLO, json_schema=schema)
-        assert client.status()["scheduler"]["steps"] - before <= 5
-    assert list(json.loads(first.text)) == list(json.loads(second.text)) == list(fields)
+        for command in ("Office fan off.", "Turn the kitchen light on.", "Please lower the office blinds."):
+            with client.open(system) as session:
+                before = client.status()["scheduler"]["steps"]
+                reply = session.chat(command, json_schema=COMMAND_SCHEMA)
+                steps = client.status()["scheduler"]["steps"] - before
+    assert list(json.loads(reply.text)) == list(COMMAND_SCHEMA["properties"])
+    # One for each field. Guessing the tokenizer's spelling takes seven.
+    assert steps < 7
