@@ -12,6 +12,10 @@ def main() -> None:
     # asyncio and hashlib load OpenSSL if they can. It is never used here, and takes 200 tokens' worth of KV.
     for name in ("ssl", "_hashlib"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    # Engine threads spin for each other hundreds of times a token. With OpenMP's long default, one busy
+    # neighbour on their cores slows replies a hundredfold.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # The engine thread waits this long for the GIL while a worker is busy.
     sys.setswitchinterval(0.001)
     from llmuxd.daemon.startup import run
