@@ -1,8 +1,7 @@
-"""What a turn does with its logits: write a reply, or weigh the branches of a choice."""
+"""Picks the tokens of a reply from its logits."""
 
 import collections
 import math
-from collections.abc import Sequence
 
 from llmuxd.daemon.engine.sampler import Chain, Sampler, Sampling
 from llmuxd.daemon.engine.step import Pick
@@ -157,19 +156,3 @@ class GrammarWriter(FreeWriter):
         tokens = self._vocabulary.encode(data.decode(errors="ignore"), continues=True) if data else ()
         # They differ when the text starts inside a character, or spells a control token.
         return list(tokens) if self._vocabulary.spell(tokens) == data else []
-
-
-class BranchScorer:
-    """Reads one row and shares its probability between branches, each a set of tokens."""
-
-    def __init__(self, sampler: Sampler, branches: Sequence[Sequence[int]]) -> None:
-        self._sampler = sampler
-        self._branches = branches
-        self.shares: list[float] = []
-
-    def pick(self, rows: range, guesses: Tokens) -> Pick:
-        logits = self._sampler.logits(rows[0])
-        top = max(logits[token] for branch in self._branches for token in branch)
-        weights = [sum(math.exp(logits[token] - top) for token in branch) for branch in self._branches]
-        self.shares = [weight / sum(weights) for weight in weights]
-        return Pick([], done=True)

@@ -1,12 +1,11 @@
 """The methods that run the model: chat, choose and generate, with cancel and tokenize."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import fields
 
 from llmuxd.daemon.engine.pickers import FreeWriter
-from llmuxd.daemon.engine.sampler import Sampling
 from llmuxd.daemon.scheduler.job import PRIORITIES
 from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.server.reply_options import reply_options
 from llmuxd.daemon.server.services import Handler, Services, at_once
 from llmuxd.daemon.sessions.history import History, Message, Preamble
 from llmuxd.daemon.sessions.session import LatestTurn, Session
@@ -21,7 +20,6 @@ from llmuxd.daemon.turns.operation import Caller, Operation, Result
 from llmuxd.daemon.turns.turn import Delivery, Turn
 from llmuxd.protocol.errors import Code
 
-_SAMPLING = [option.name for option in fields(Sampling)]
 # Memory for a token of a running turn: the prompt and the job's copy of it, or a piece of the reply.
 _PROMPT_TOKEN_BYTES = 8
 _REPLY_TOKEN_BYTES = 32
@@ -30,29 +28,6 @@ _REPLY_TOKEN_BYTES = 32
 def _delivery(params: Params, priority: str) -> Delivery:
     rank = PRIORITIES[params.get("priority", priority)]
     return Delivery(rank, params.get("timeout_ms"), params.get("stream"), params.get("notify", True))
-
-
-def _reply_options(params: Params, preamble: Preamble) -> ReplyOptions:
-    gbnf, schema = params.get("grammar"), params.get("json_schema")
-    choice = params.get("tool_choice", "auto")
-    if gbnf is not None and schema is not None:
-        raise invalid("grammar", "cannot be given together with json_schema")
-    if choice == "required" and (not preamble.tools or gbnf is not None or schema is not None):
-        raise invalid("tool_choice", "can be required only with tools, and with no json_schema or grammar")
-    if gbnf is None and schema is None and choice != "required":
-        schema = preamble.schema
-    is_formal = gbnf is not None or schema is not None
-    if is_formal and params.get("stop"):
-        raise invalid(
-            "stop", "cannot be used under a schema or grammar: it could cut the reply short of being valid"
-        )
-    tools = None if is_formal or choice == "none" else preamble.tools
-    sampling: Params = {"temperature": 0.0} if is_formal or tools else {}
-    sampling |= {name: params[name] for name in _SAMPLING if name in params}
-    max_tokens = params.get("max_tokens", ReplyOptions.max_tokens)
-    return ReplyOptions(
-        max_tokens, Sampling(**sampling), params.get("stop", []), schema, gbnf, tools, choice == "required"
-    )
 
 
 class TurnMethods:
@@ -88,8 +63,10 @@ class TurnMethods:
 
     def _prompt(self, session: Session, fit: Fit) -> Prompt:
         self._services.read_ahead.cancel(session)
-        system_length = min(fit.base.system_length, common_prefix(fit.base.stem, fit.prompt))
-        return Prompt(fit.prompt, self._services.window(session).tokens, session.owner, system_length)
+        history_length = common_prefix(fit.base.stem, fit.prompt)
+        system_length = min(fit.base.system_length, history_length)
+        window = self._services.window(session).tokens
+        return Prompt(fit.prompt, window, session.owner, system_length, history_length)
 
     def chat(self, caller: Caller, params: Params) -> Turn:
         session = self._services.registry.get(caller, params["session"])
@@ -122,7 +99,7 @@ class TurnMethods:
         asked = latest.asked
         if not asked and (not old.messages or old.messages[-1].role == "assistant"):
             raise invalid("text", "is required, unless the history ends with a user's or a tool's message")
-        options = _reply_options(params, old.preamble)
+        options = reply_options(params, old.preamble)
         window = self._services.window(session)
         room = window.reply_room(options.max_tokens)
         keeper.make_room(session, old.weight + sum(message.weight for message in asked))
@@ -137,10 +114,7 @@ class TurnMethods:
         session.latest = latest
         written = await self._generator.write(turn, prompt, options, writer)
         turn.states.move(State.COMPLETING)
-        reply = turn.reply(written.finish) | {
-            "tool_calls": written.tool_calls,
-            "dropped_turns": fit.dropped_turns,
-        }
+        reply = turn.reply(written.finish) | written.fields | {"dropped_turns": fit.dropped_turns}
 
         def extend() -> History:
             return self._prompter.extend(
@@ -198,7 +172,7 @@ class TurnMethods:
         ]
         system = messages.pop(0).text if messages and messages[0].role == "system" else None
         preamble = Preamble(system, self._services.tools(params))
-        options = _reply_options(params, preamble)
+        options = reply_options(params, preamble)
         window = self._services.windows.of(Settings())
         size = History(preamble, tuple(messages)).size + len(params.get("prompt", "").encode())
         window.require(0, 0, size)
@@ -220,7 +194,7 @@ class TurnMethods:
             self._hold(turn, prompt, options.max_tokens, grammar_bytes)
             written = await self._generator.write(turn, prompt, options, writer)
             turn.states.move(State.COMPLETING)
-            return turn.reply(written.finish) | {"tool_calls": written.tool_calls}
+            return turn.reply(written.finish) | written.fields
 
         turn = self._services.desk.create(caller, _delivery(params, "normal"), work)
         turn.begin()

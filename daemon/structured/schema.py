@@ -30,9 +30,9 @@ def schema_node(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> Node
     return _SchemaCompiler(schema, layout).run([schema])
 
 
-def arguments_node(schema: dict[str, Any]) -> Node:
+def arguments_node(schema: dict[str, Any], layout: Layout = SPACED) -> Node:
     """A tool's arguments: always an object, and spaced as chat templates write it."""
-    return _SchemaCompiler(schema, SPACED).run([schema, _AN_OBJECT])
+    return _SchemaCompiler(schema, layout).run([schema, _AN_OBJECT])
 
 
 def _merged_values(alternatives: Iterable[Conjunction]) -> list[Any] | None:

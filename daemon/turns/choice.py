@@ -8,8 +8,8 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmuxd.daemon.engine.pickers import BranchScorer
 from llmuxd.daemon.engine.sampler import Sampler
+from llmuxd.daemon.engine.scorer import BranchScorer
 from llmuxd.daemon.engine.vocabulary import Vocabulary
 from llmuxd.daemon.scheduler.job import Job
 from llmuxd.daemon.tokens import Tokens, common_prefix

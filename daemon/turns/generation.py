@@ -44,12 +44,18 @@ class Prompt(NamedTuple):
     window: int
     owner: Owner | None = None
     system_length: int = 0
+    history_length: int = 0  # how many of the tokens the owner's history already holds
 
 
 class Written(NamedTuple):
     finish: str
     tool_calls: list[dict[str, Any]]
     tokens: Tokens
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What it adds to its turn's reply."""
+        return {"tool_calls": self.tool_calls}
 
 
 class Generator:
