@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 
 from llmuxd.board.memory import process_memory
-from llmuxd.daemon.buffers import BufferBudget
 from llmuxd.daemon.config import Config, state_directory
 from llmuxd.daemon.loading import Loaded
+from llmuxd.daemon.memory.buffers import BufferBudget
 from llmuxd.daemon.monitor import Monitor
 from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.observe.prometheus import render_metrics

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from llmuxd.board import service_manager
-from llmuxd.daemon.buffers import BufferBudget
 from llmuxd.daemon.config import Config
 from llmuxd.daemon.engine.context import BATCH_TOKENS
 from llmuxd.daemon.engine.sampler import Sampler
@@ -22,6 +21,7 @@ from llmuxd.daemon.kv.cache import KvCache
 from llmuxd.daemon.kv.pool import Pool
 from llmuxd.daemon.kv.spill import Spiller
 from llmuxd.daemon.loading import Loaded
+from llmuxd.daemon.memory.buffers import BufferBudget
 from llmuxd.daemon.memory_plan import GRAMMAR_CACHE_BYTES
 from llmuxd.daemon.monitor import Monitor
 from llmuxd.daemon.observe.events import EventLog

@@ -8,7 +8,7 @@ import socket
 import struct
 from typing import TYPE_CHECKING, Any, cast
 
-from llmuxd.daemon.buffers import Charge, Use
+from llmuxd.daemon.memory.buffers import Charge, Use
 from llmuxd.daemon.turns.operation import Answer, Caller, as_error
 from llmuxd.daemon.turns.turn import Turn
 from llmuxd.protocol import codec

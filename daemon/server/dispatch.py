@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from llmuxd.daemon.buffers import BufferBudget, Charge, Use
+from llmuxd.daemon.memory.buffers import BufferBudget, Charge, Use
 from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.server.params import Params, check_params
 from llmuxd.daemon.server.services import Handler

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from llmuxd.daemon.buffers import BufferBudget
+from llmuxd.daemon.memory.buffers import BufferBudget
 from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.server.connection import LARGE_READ_BYTES, Connection
 from llmuxd.daemon.server.dispatch import Dispatcher

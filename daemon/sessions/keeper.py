@@ -4,8 +4,8 @@ import asyncio
 import functools
 from collections.abc import Callable, Iterable
 
-from llmuxd.daemon.buffers import Use
 from llmuxd.daemon.kv.cache import KvCache
+from llmuxd.daemon.memory.buffers import Use
 from llmuxd.daemon.scheduler.driver import Driver
 from llmuxd.daemon.sessions.history import History
 from llmuxd.daemon.sessions.prompter import Prompter

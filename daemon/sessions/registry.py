@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 
-from llmuxd.daemon.buffers import BufferBudget, Charge, Use
+from llmuxd.daemon.memory.buffers import BufferBudget, Charge, Use
 from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.sessions.ids import SessionIds
 from llmuxd.daemon.sessions.keeper import Keeper, not_found

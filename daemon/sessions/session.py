@@ -5,8 +5,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llmuxd.daemon.buffers import Charge
 from llmuxd.daemon.kv.owners import Kind, Owner
+from llmuxd.daemon.memory.buffers import Charge
 from llmuxd.daemon.sessions.history import History, Message
 from llmuxd.daemon.sessions.states import StateMachine
 from llmuxd.daemon.sessions.transcripts import Receipt, Settings

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from llmuxd.daemon.buffers import BufferBudget, Charge, Use
+from llmuxd.daemon.memory.buffers import BufferBudget, Charge, Use
 from llmuxd.daemon.observe.timings import Latencies
 from llmuxd.daemon.scheduler.driver import Driver
 from llmuxd.daemon.scheduler.job import Rank

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmuxd.daemon.buffers import Charge
+from llmuxd.daemon.memory.buffers import Charge
 from llmuxd.daemon.scheduler.driver import Driver
 from llmuxd.daemon.scheduler.job import Job, Listener, Rank
 from llmuxd.daemon.sessions.states import State, StateMachine

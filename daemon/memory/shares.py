@@ -1,0 +1,145 @@
+"""Divides a limit, of things or of bytes, so that no client can shut another out. No I/O.
+
+Most of a limit goes to whoever asks first. The rest is held back, in three reserves:
+
+    | anyone's                           | for quiet processes | for quiet users | for interactive work |
+
+From a reserve, one may hold a quarter of what the others have left of it. So each greedy client leaves three
+quarters to the next, and nothing ever has to be taken back.
+"""
+
+from collections import Counter
+from enum import Enum
+from typing import NamedTuple
+
+_RESERVE_DIVISOR = 5
+_USER_RESERVE_DIVISOR = 4  # of the reserve
+_INTERACTIVE_DIVISOR = 32
+_LEAST_DIVISIBLE = 8
+
+
+class Client(NamedTuple):
+    """A process. Its user alone would not do, since on BusyBox every app is root."""
+
+    uid: int
+    pid: int
+
+
+class Scope(Enum):
+    """Whose share is full."""
+
+    PROCESS = "process"
+    USER = "user"
+    DAEMON = "daemon"
+
+
+def _quarter(free: int, held: int) -> int:
+    """What may be added to `held`, for a quarter of it and `free` together, or for a first place."""
+    return min(free, max(1, (free + held) // 4) - held)
+
+
+class Shares:
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        per_process: int | None = None,
+        reserve: int | None = None,
+        interactive_reserve: int | None = None,
+    ) -> None:
+        """`reserve` is for quiet processes and users. Both reserves are parts of `capacity`."""
+        if interactive_reserve is None:
+            interactive_reserve = capacity // _INTERACTIVE_DIVISOR
+        self.capacity = capacity
+        self.per_process = capacity if per_process is None else per_process
+        self.used = 0
+        self._interactive_reserve = interactive_reserve
+        self._reserve = default_reserve(capacity - interactive_reserve) if reserve is None else reserve
+        # By client and by uid. Only those that hold something have an entry.
+        self._held: Counter[Client | int] = Counter()
+        self._held_interactive: Counter[Client | int] = Counter()
+
+    def held(self, holder: Client | int) -> int:
+        """What a process holds, or a uid."""
+        return self._held[holder]
+
+    def add(self, client: Client, amount: int, interactive: bool = False) -> None:
+        """Records what is taken, whether or not there is room. A negative amount gives it back."""
+        self.used += amount
+        for held in (self._held, self._held_interactive) if interactive else (self._held,):
+            for holder in (client, client.uid):
+                if total := held.get(holder, 0) + amount:
+                    held[holder] = total
+                else:
+                    held.pop(holder, None)
+
+    def room(self, client: Client, interactive: bool = False) -> int:
+        """How much more the client may take."""
+        return max(0, self._rooms(client, interactive)[2])
+
+    def full_scope(self, client: Client, amount: int, interactive: bool = False) -> Scope | None:
+        """The widest share that has no room for `amount` more, or None if the client may take it."""
+        daemon, user, process = self._rooms(client, interactive)
+        if amount <= process:
+            return None
+        return Scope.DAEMON if amount > daemon else Scope.USER if amount > user else Scope.PROCESS
+
+    def _rooms(self, client: Client, interactive: bool) -> tuple[int, int, int]:
+        """What is left for the daemon, for the user and for the process. None exceeds the one before."""
+        # An app's backlog does not count against its own interactive work.
+        held = self._held_interactive if interactive else self._held
+        extra = self._interactive_reserve if interactive else 0
+        free = self.capacity - self._interactive_reserve - self.used
+        daemon = free + extra
+        user = max(daemon - self._reserve // _USER_RESERVE_DIVISOR, _quarter(daemon, held[client.uid]))
+        # The interactive reserve comes last, so that calling everything interactive gains an app little.
+        divisible = max(user - extra, min(user, extra))
+        process = max(free - self._reserve, _quarter(divisible, held[client]))
+        return daemon, user, min(process, self.per_process - self._held[client])
+
+
+def default_reserve(capacity: int) -> int:
+    return capacity // _RESERVE_DIVISOR if capacity >= _LEAST_DIVISIBLE else 0
+
+
+class Charge:
+    """What one holder, such as a turn or a session, has taken of one or more limits."""
+
+    __slots__ = ("_client", "_interactive", "_limits", "size")
+
+    def __init__(self, limits: tuple[Shares, ...], client: Client, interactive: bool = False) -> None:
+        self._limits = limits
+        self._client = client
+        self._interactive = interactive
+        self.size = 0
+
+    @property
+    def room(self) -> int:
+        return min(shares.room(self._client, self._interactive) for shares in self._limits)
+
+    def full_scope(self, size: int) -> Scope | None:
+        """Whose share keeps it from growing to `size`, or None if it may."""
+        if size > self.size:
+            for shares in self._limits:
+                if scope := shares.full_scope(self._client, size - self.size, self._interactive):
+                    return scope
+        return None
+
+    def try_resize(self, size: int) -> bool:
+        fits = self.full_scope(size) is None
+        if fits:
+            self.resize(size)
+        return fits
+
+    def resize(self, size: int) -> None:
+        """For what is already held, and for giving back."""
+        if size != self.size:
+            for shares in self._limits:
+                shares.add(self._client, size - self.size, self._interactive)
+            self.size = size
+
+    def transfer(self, client: Client, interactive: bool) -> None:
+        size = self.size
+        self.resize(0)
+        self._client, self._interactive = client, interactive
+        self.resize(size)
