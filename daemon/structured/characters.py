@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from llmuxd.daemon.structured.compilation import shared, spend
-from llmuxd.daemon.structured.nodes import ByteSet, Node, Text, choice, series
+from llmuxd.daemon.structured.nodes import ByteSet, Dispatch, Node, Text, choice, series
 
 # Inclusive spans of code points, sorted and apart.
 Ranges = tuple[tuple[int, int], ...]
@@ -68,17 +68,18 @@ def json_character(ranges: Ranges) -> Node:
 @shared
 def _escape(ranges: Ranges) -> Node:
     points = (point for low, high in ranges for point in range(low, high + 1))
-    return choice(json.dumps(chr(point))[1:-1].encode() for point in points)
+    return series(b"\\", choice(json.dumps(chr(point))[2:-1].encode() for point in points))
 
 
 @shared
 def _wide_character(ranges: Ranges) -> Node:
-    return choice(
+    options = (
         series(*(one_byte_of((span,)) for span in spans))
         for same_length in _BY_ENCODED_LENGTH
         for low, high in intersection(ranges, (same_length,))
         for spans in _byte_spans(chr(low).encode(), chr(high).encode())
     )
+    return Dispatch(*options)
 
 
 def _byte_spans(low: bytes, high: bytes) -> Iterator[Ranges]:

@@ -1,27 +1,11 @@
 """The punctuation of JSON objects and arrays, around values that are already compiled."""
 
-import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llmuxd.daemon.structured.nodes import (
-    Choice,
-    GrowingChoice,
-    Node,
-    Series,
-    Text,
-    choice,
-    optional,
-    repeat,
-    series,
-)
-
-
-class Member(NamedTuple):
-    name: str
-    value: Node
-    required: bool
+from llmuxd.daemon.structured.members import Members, Presence
+from llmuxd.daemon.structured.nodes import Choice, Node, Series, optional, repeat, series
 
 
 class Layout(NamedTuple):
@@ -40,25 +24,11 @@ class Layout(NamedTuple):
         more = repeat(series(self.comma, item), max(least - 1, 0), None if most is None else most - 1)
         return series(item, more) if least else optional(item, more)
 
-    def object(self, members: Sequence[Member], extra: Node | None, may_be_empty: bool) -> Node:
-        """The members in their order, then any number of `extra` pairs."""
-        # Built from the end: `pick` chooses the next member, and `after` is what follows one.
-        close = Text(b"}")
-        pick = series(self.listing(extra, 1, None), close) if extra else None
-        may_close = True
-        for required, run in itertools.groupby(reversed(members), lambda member: member.required):
-            values = {self.literal(member.name) + self.colon: member.value for member in run}
-            skippable, beyond = GrowingChoice([] if required else list(values)), [pick] if pick else []
-            for key, value in values.items():
-                after = series(self.comma, pick) if pick else close
-                if pick and may_close:
-                    after = Choice(after, close)
-                if required:
-                    pick, may_close = series(key, value, after), False
-                else:
-                    pick = choice([skippable.add(key, value, after), *beyond])
-        options = [pick] if pick else []
-        return series(b"{", choice([*options, close] if may_close and may_be_empty else options))
+    def key(self, name: str) -> bytes:
+        return self.literal(name) + self.colon
+
+    def object(self, values: Mapping[bytes, Node], extra: Node | None, presence: Presence) -> Node:
+        return series(b"{", Members(values, extra, self.comma, presence), b"}")
 
     def array(self, leading: Sequence[Node], rest: Node, least: int, most: int | None) -> Node:
         if not leading or most == 0:
@@ -73,18 +43,9 @@ class Layout(NamedTuple):
         return series(b"[", items, b"]")
 
     def distinct_array(self, values: Sequence[bytes], least: int, most: int | None) -> Node:
-        """Any of the values in any order, each at most once. It takes a node for each subset."""
-        rests: dict[int, Node] = {}
-        texts, close = [Text(value) for value in values], Text(b"]")
-        for used in reversed(range(1 << len(values))):
-            count = used.bit_count()
-            if most is not None and count > most:
-                continue
-            unused = [index for index in range(len(values)) if not used >> index & 1 and count != most]
-            item = Choice(*(Series(texts[index], rests[used | 1 << index]) for index in unused))
-            more = series(self.comma if used else b"", item)
-            rests[used] = Choice(more, close) if count >= least else more
-        return series(b"[", rests[0])
+        """Any of the values in any order, each at most once."""
+        members = Members(dict.fromkeys(values, Series()), None, self.comma, Presence(least, most))
+        return series(b"[", members, b"]")
 
 
 SPACED = Layout(b", ", b": ")

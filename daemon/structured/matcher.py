@@ -1,7 +1,7 @@
 """Matches bytes against a program, with an automaton that is built as it is walked.
 
-A stack holds return addresses and loop counters, and on top the address of the next instruction. A state is
-every stack that the text so far can have led to, each waiting for a byte.
+A stack holds return addresses, loop counters and registers, and on top the address of the next instruction.
+A state is every stack that the text so far can have led to, each waiting for a byte.
 """
 
 import codecs
@@ -9,7 +9,18 @@ from typing import Any
 
 from llmuxd.daemon.structured.compilation import too_large
 from llmuxd.daemon.structured.memo import Memo
-from llmuxd.daemon.structured.program import CALL, ENTER, LOOP, RETURN, SET, UNBOUNDED, Program
+from llmuxd.daemon.structured.program import (
+    CALL,
+    ENTER,
+    LOOP,
+    PEEK,
+    RETURN,
+    RUN,
+    SET,
+    START,
+    UNBOUNDED,
+    Program,
+)
 from llmuxd.protocol.errors import LlmuxdError
 
 MAX_FORCED_BYTES = 256
@@ -22,8 +33,10 @@ _WORK_PER_BYTE = 100
 
 _GRAMMAR_BYTES = 600
 _STATE_BYTES = 360
+_REGISTER_BYTES = 160
+_MACHINE_WORK = 4
 
-_Stack = tuple[int, ...]
+_Stack = tuple[Any, ...]
 
 
 def too_ambiguous() -> LlmuxdError:
@@ -56,8 +69,30 @@ class Grammar:
             if num_bytes > MAX_STATE_BYTES:
                 raise too_ambiguous()
             state = State(self, waiting, can_end)
+            num_bytes += _REGISTER_BYTES * sum(self.program.code[stack[-1]] == RUN for stack in stacks)
             self.memo.store(self._states, stacks, state, _STATE_BYTES + num_bytes + _size_of(stacks))
         return state
+
+    def move(self, stacks: tuple[_Stack, ...], byte: int) -> list[_Stack]:
+        """Those of the waiting stacks that match the byte, just after it."""
+        code, masks = self.program.code, self.program.masks
+        moved: list[_Stack] = []
+        opened: list[_Stack] = []
+        for stack in stacks:
+            address = stack[-1]
+            operation = code[address]
+            if operation == byte:
+                moved.append((*stack[:-1], address + 1))
+            elif operation == RUN:
+                self.work += _MACHINE_WORK
+                steps = self.program.machines[code[address + 1]].steps(stack[-2])
+                moved += [(*stack[:-2], register, address) for step, register in steps if step == byte]
+            elif operation >= SET and masks[code[address + 1]] >> byte & 1:
+                (moved if operation == SET else opened).append((*stack[:-1], address + 2))
+        self.work += 4 + len(moved) + len(stacks) // 4
+        for stack in opened:
+            moved += self.move(self._run_to_bytes((stack,))[0], byte)
+        return moved
 
     def _run_to_bytes(self, stacks: tuple[_Stack, ...]) -> tuple[tuple[_Stack, ...], bool]:
         """Runs each stack until it needs a byte. Also says whether one of them ran to the end."""
@@ -78,7 +113,7 @@ class Grammar:
                 raise too_large("the reply nests too deeply in its schema or grammar", MAX_STACK_DEPTH)
             address = stack[-1]
             operation = code[address]
-            if operation <= SET:
+            if operation <= PEEK:
                 waiting.append(stack)
             elif operation == RETURN:
                 pending.append(stack[:-1])
@@ -93,6 +128,17 @@ class Grammar:
                     # Past the minimum of an open loop all counts are alike, so the same state comes round.
                     count = min(count + 1, least) if most == UNBOUNDED else count + 1
                     pending.append((*below, count, address, code[address + 2]))
+            elif operation == START:
+                pending.append((*stack[:-1], self.program.machines[code[address + 1]].start, address + 2))
+            elif operation == RUN:
+                machine, below, register = self.program.machines[code[address + 1]], stack[:-2], stack[-2]
+                work += _MACHINE_WORK
+                if any(machine.steps(register)):
+                    waiting.append(stack)
+                if machine.can_end(register):
+                    pending.append((*below, address + 3 + code[address + 2]))
+                for part, following in machine.calls(register):
+                    pending.append((*below, following, address, code[address + 3 + part]))
             else:
                 after = address + 1 + operation - CALL
                 if after - address > _MAX_STATE_WORK:
@@ -101,7 +147,7 @@ class Grammar:
                 below = stack[:-1] if code[after] == RETURN else (*stack[:-1], after)
                 pending.extend([(*below, target) for target in code[address + 1 : after]])
         self.work += work
-        return tuple(sorted(waiting)), () in seen
+        return tuple(sorted(waiting, key=hash)), () in seen
 
 
 class State:
@@ -122,7 +168,13 @@ class State:
         code, masks = grammar.program.code, grammar.program.masks
         for stack in stacks:
             operation = code[stack[-1]]
-            self.next_bytes |= masks[code[stack[-1] + 1]] if operation == SET else 1 << operation
+            if operation < SET:
+                self.next_bytes |= 1 << operation
+            elif operation == RUN:
+                for byte, _ in grammar.program.machines[code[stack[-1] + 1]].steps(stack[-2]):
+                    self.next_bytes |= 1 << byte
+            else:
+                self.next_bytes |= masks[code[stack[-1] + 1]]
 
     def advance(self, data: bytes) -> "State | None":
         """The state after `data`, or None if the grammar does not allow it."""
@@ -165,16 +217,6 @@ class State:
         return bytes(text[:num_whole])
 
     def _build_successor(self, byte: int) -> "State":
-        grammar = self.grammar
-        code, masks = grammar.program.code, grammar.program.masks
-        moved = []
-        for stack in self._stacks:
-            address = stack[-1]
-            if code[address] == byte:
-                moved.append((*stack[:-1], address + 1))
-            elif code[address] == SET and masks[code[address + 1]] >> byte & 1:
-                moved.append((*stack[:-1], address + 2))
-        grammar.work += 4 + len(moved) + len(self._stacks) // 4
-        successor = grammar.state_from(tuple(moved))
-        grammar.memo.store(self._successors, byte, successor)
+        successor = self.grammar.state_from(tuple(self.grammar.move(self._stacks, byte)))
+        self.grammar.memo.store(self._successors, byte, successor)
         return successor

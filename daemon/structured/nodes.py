@@ -1,14 +1,15 @@
 """The graph of byte expressions that schemas, patterns and GBNF are all compiled to."""
 
 import itertools
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Container, Hashable, Iterable
+from typing import Any
 
 from llmuxd.daemon.structured.compilation import current, spend
 
 _NODE_WORK = 5
 _MIN_OPTIONS_TO_FACTOR = 8
 _MAX_FACTORING_DEPTH = 12
-_MAX_CHAINED_OPTIONS = 32
 
 
 class Node:
@@ -77,6 +78,45 @@ class Repeat(Node):
         self.most = most
 
 
+class Machine(ABC):
+    """Follows what would take too many rules, by keeping a register on the matcher's stack.
+
+    Every register that it gives must lead to an end.
+    """
+
+    __slots__ = ()
+    start: Hashable
+
+    @property
+    @abstractmethod
+    def num_bytes(self) -> int: ...
+
+    @abstractmethod
+    def can_end(self, register: Any) -> bool: ...
+
+    def steps(self, register: Any) -> Iterable[tuple[int, Hashable]]:
+        """Each byte that may come next, with the register after it."""
+        return ()
+
+    def calls(self, register: Any) -> Iterable[tuple[int, Hashable]]:
+        """The index of each part of its node that may come next, with the register after it."""
+        return ()
+
+
+class MachineNode(Node):
+    __slots__ = ()
+
+    def machine(self, finishing: Container[Node]) -> Machine | None:
+        """One that calls only the parts that can finish, or None if those are not enough."""
+        raise NotImplementedError
+
+
+class Dispatch(Choice):
+    """A choice between texts that are not empty. The matcher opens it only once it has the first byte."""
+
+    __slots__ = ()
+
+
 def series(*items: Node | bytes) -> Node:
     parts: list[Node] = []
     plain = (item.data if isinstance(item, Text) else item for item in items)
@@ -107,34 +147,6 @@ def repeat(body: Node, least: int = 0, most: int | None = None) -> Node:
 
 def optional(*items: Node | bytes) -> Node:
     return repeat(series(*items), 0, 1)
-
-
-class GrowingChoice:
-    """A choice that gains its options one at a time, each starting with one of `heads`.
-
-    Every version stays usable, and shares its nodes with the one before. Many heads are split into a trie, so
-    that the matcher follows a few stacks and not one for each option.
-    """
-
-    def __init__(self, heads: list[bytes], depth: int = 0) -> None:
-        spend(len(heads) // 2)
-        must_split = len(heads) > _MAX_CHAINED_OPTIONS and depth < _MAX_FACTORING_DEPTH
-        self._prefix = _common_prefix(heads) if must_split or (depth and len(heads) > 1) else b""
-        groups: dict[bytes, list[bytes]] = {}
-        for head in heads if must_split else ():
-            rest = head[len(self._prefix) :]
-            groups.setdefault(rest[:1], []).append(rest)
-        self._branches = {first: GrowingChoice(group, depth + 1) for first, group in groups.items()}
-        self._latest: dict[bytes, Node] = {}
-
-    def add(self, head: bytes, *tail: Node) -> Node:
-        """Gives the choice between this option and all earlier ones."""
-        rest = head[len(self._prefix) :]
-        if self._branches:
-            self._latest[rest[:1]] = self._branches[rest[:1]].add(rest, *tail)
-        else:
-            self._latest[b""] = _any_of([series(rest, *tail), *self._latest.values()])
-        return series(self._prefix, _any_of(list(self._latest.values())))
 
 
 def _any_of(options: list[Node]) -> Node:

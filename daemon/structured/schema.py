@@ -5,16 +5,16 @@ from typing import Any
 
 from llmuxd.daemon.structured.compilation import spend, unenforceable
 from llmuxd.daemon.structured.conjunction import Conjunction, Schema
-from llmuxd.daemon.structured.containers import COMPACT, SPACED, Layout, Member
+from llmuxd.daemon.structured.containers import COMPACT, SPACED, Layout
 from llmuxd.daemon.structured.document import Document
 from llmuxd.daemon.structured.keywords import TYPES
+from llmuxd.daemon.structured.members import Presence
 from llmuxd.daemon.structured.nodes import Choice, Node, Rule, choice, series
 from llmuxd.daemon.structured.scalars import constrained_number, constrained_string, listed_values
 from llmuxd.daemon.structured.strings import string_other_than
 
 # It gave more right answers than SPACED (see tools/accuracy), in fewer tokens.
 DEFAULT_LAYOUT = COMPACT
-_MAX_DISTINCT_VALUES = 8
 # Each alternative costs the matcher a stack, so a longer anyOf or oneOf of constants becomes one enum.
 _MAX_SEPARATE_CONSTANTS = 64
 _AN_OBJECT = {"type": "object"}
@@ -102,19 +102,15 @@ class _SchemaCompiler:
         for keyword in ("patternProperties", "propertyNames"):
             if schema.all(keyword):
                 raise unenforceable(keyword, "beside named properties")
-        members = [
-            Member(name, self._value(schema.property_schemas(name)), name in required) for name in names
-        ]
+        values = {self._layout.key(name): self._value(schema.property_schemas(name)) for name in names}
         # Unnamed properties are valid by default, but a model that may invent keys does.
         others, extra = schema.all("additionalProperties"), None
         if (others or not schema.all("properties")) and False not in others:
             extra = series(string_other_than(names), self._layout.colon, self._value(others))
         least, most = schema.counts("Properties")
-        if least > max(len(required), 1):
-            raise unenforceable("minProperties", "above 1 or the number of required properties")
-        if most is not None and (extra or most < len(names)):
-            raise unenforceable("maxProperties", "below the number of properties that are allowed")
-        return self._layout.object(members, extra, may_be_empty=least == 0)
+        if extra and least > len(required) + 1:
+            raise unenforceable("minProperties", "where keys may repeat")
+        return self._layout.object(values, extra, Presence(least, most, map(self._layout.key, required)))
 
     def _map(self, schema: Conjunction) -> Node:
         """An object that names no properties."""
@@ -146,8 +142,6 @@ class _SchemaCompiler:
 
     def _few_values(self, schemas: Sequence[Schema]) -> list[bytes]:
         merged = _merged_values(self._document.alternatives(schemas))
-        if merged is None or len(merged) > _MAX_DISTINCT_VALUES:
-            raise unenforceable(
-                "uniqueItems", f"unless the items are an enum of up to {_MAX_DISTINCT_VALUES}"
-            )
+        if merged is None:
+            raise unenforceable("uniqueItems", "unless the items are an enum")
         return list(map(self._layout.literal, merged))

@@ -15,7 +15,17 @@ from llmuxd.daemon.structured.characters import (
 )
 from llmuxd.daemon.structured.compilation import shared, spend
 from llmuxd.daemon.structured.gbnf import gbnf_node
-from llmuxd.daemon.structured.nodes import Choice, Node, Repeat, Rule, Series, choice, repeat, series
+from llmuxd.daemon.structured.nodes import (
+    Choice,
+    Dispatch,
+    Node,
+    Repeat,
+    Rule,
+    Series,
+    choice,
+    repeat,
+    series,
+)
 from llmuxd.daemon.structured.pattern import Characters, any_text, read_pattern
 
 # Surrogates come only in pairs, so that every string can be encoded again.
@@ -66,7 +76,7 @@ def _text_not_starting_with(ranges: Ranges) -> Node:
 
 @shared
 def _free_character() -> Node:
-    return gbnf_node(_FREE_CHARACTER).parts[0]
+    return Dispatch(gbnf_node(_FREE_CHARACTER).parts[0])
 
 
 @shared

@@ -4,6 +4,7 @@ import json
 
 from llmuxd.daemon.structured.cache import GrammarCache
 from llmuxd.protocol.limits import MIB, Limits
+from llmuxd.tools.bench.random_walk import random_text as random_text
 
 NAMES = ["a", "ab", "room", "温度", "é", 'q"uote', "back\\slash", "two words", "", "line\nbreak", "🌡️"]
 CONSTANTS = [
@@ -36,8 +37,6 @@ PATTERNS = {
     r"ab?c": "xxacx",
     r"^a|z$": "fizz",
 }
-# Bytes that tend to finish a value, so that a random walk ends.
-CLOSERS = b'"]}'
 
 
 def new_cache(max_bytes=2 * MIB, **limits):
@@ -51,21 +50,6 @@ def accepts(grammar, text):
 
 def spelled(value):
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-
-
-def random_text(grammar, rng, max_bytes=4000):
-    """A text that the grammar allows, or None if the walk has not ended in time."""
-    state, text = grammar.start, bytearray()
-    while not (state.must_end or (state.can_end and rng.random() < 0.3)):
-        allowed = [byte for byte in range(256) if state.next_bytes >> byte & 1]
-        likely = [byte for byte in allowed if byte in CLOSERS] if rng.random() < 0.25 else []
-        likely = likely or ([byte for byte in allowed if byte < 128] if rng.random() < 0.5 else [])
-        text.append(rng.choice(likely or allowed))
-        state = state.advance(bytes(text[-1:]))
-        assert state.can_end or not state.must_end, f"a dead end after {text}"
-        if len(text) > max_bytes:
-            return None
-    return text.decode()
 
 
 def random_schema(rng, bounded=False):

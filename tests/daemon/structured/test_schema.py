@@ -14,7 +14,7 @@ from support.schemas import accepts, new_cache, random_schema, random_text, spel
 def check_walks(schema, num_walks=30, seed=0):
     grammar, rng = new_cache().for_schema(schema), random.Random(seed)
     validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
-    texts = list(filter(None, (random_text(grammar, rng) for _ in range(num_walks))))
+    texts = list(filter(None, (random_text(grammar, rng, schema=schema) for _ in range(num_walks))))
     assert texts
     for text in texts:
         assert validator.is_valid(json.loads(text)), (schema, text)
@@ -50,7 +50,8 @@ SCALARS = [
 ]
 ARRAYS = [list(items) for count in range(4) for items in itertools.product([1, "a", "b"], repeat=count)]
 OBJECTS = [
-    {name: value for name, value in zip(["a", "b", "ab"], values, strict=True) if value is not None}
+    {name: value for name, value in zip(names, values, strict=True) if value is not None}
+    for names in (["a", "b", "ab"], ["ab", "b", "a"])
     for values in itertools.product([None, 1, "a"], repeat=3)
 ]
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -93,6 +94,9 @@ CLOSED = {"type": "object", "additionalProperties": False}
         CLOSED | {"properties": {"a": INTEGER, "b": STRING, "ab": True}},
         CLOSED | {"properties": {"a": INTEGER, "b": STRING, "ab": False}, "required": ["b"]},
         CLOSED | {"properties": {"a": INTEGER, "b": STRING}, "minProperties": 1},
+        CLOSED | {"properties": {"a": {}, "b": {}, "ab": {}}, "minProperties": 2, "maxProperties": 2},
+        CLOSED | {"properties": {"a": {}, "b": {}, "ab": {}}, "required": ["b"], "maxProperties": 2},
+        {"type": "object", "required": ["b"], "maxProperties": 2},
         CLOSED | {"patternProperties": {"^a": INTEGER}},
         {"type": "object", "properties": {"a": INTEGER}, "additionalProperties": STRING},
         {"type": "object", "required": ["a"]},
@@ -196,7 +200,7 @@ def test_big_ordinary_schemas_compile():
     assert accepts(check_walks({"type": "object", "properties": fields}, 5), '{"field_199":200}')
 
 
-def test_hundreds_of_optional_keys_come_in_order_and_at_most_once():
+def test_hundreds_of_optional_keys_come_in_any_order_and_at_most_once():
     rng, words = random.Random(0), ["max", "min", "fan", "gain", "zoom", "rate", "mode", "net", "温度", "x"]
     names = rng.sample(
         ["_".join(parts) for n in (1, 2, 3) for parts in itertools.product(words, repeat=n)], 600
@@ -208,8 +212,25 @@ def test_hundreds_of_optional_keys_come_in_order_and_at_most_once():
         keys = sorted({first, second, required}, key=names.index)
         assert accepts(grammar, spelled(dict.fromkeys(keys, True)))
         assert not accepts(grammar, spelled({key: True for key in keys if key != required}))
-        assert accepts(grammar, spelled(dict.fromkeys(reversed(keys), True))) == (len(keys) == 1)
+        assert accepts(grammar, spelled(dict.fromkeys(reversed(keys), True)))
     assert not accepts(grammar, f'{{"{names[0]}":true,"{names[0]}":true,"{required}":true}}')
+
+
+def test_a_key_is_forced_once_it_is_the_only_one_that_fits():
+    fields = {"room": INTEGER, "rooms": INTEGER, "level": INTEGER, "never": False}
+    start = new_cache().for_schema({"properties": fields, "required": ["room", "level"]}).start
+    assert start.forced() == b'{"'
+    assert start.advance(b'{"l').forced() == b'evel":'
+    assert start.advance(b'{"level":1,').forced() == b'"room'
+    assert start.advance(b'{"rooms":1,"level":1,').forced() == b'"room":'
+    assert start.advance(b'{"rooms":1,"level":1,"room":0').forced() == b"}"
+    assert start.advance(b'{"n') is None
+
+
+def test_a_wide_union_may_name_its_tag_last():
+    fields = {"text": STRING, "size": {"type": "number"}, "on": {"type": "boolean"}}
+    branches = [{"properties": fields | {"kind": {"const": f"k{n}"}}} for n in range(40)]
+    assert accepts(new_cache().for_schema({"anyOf": branches}), '{"text":"é\\n","size":1.5,"kind":"k39"}')
 
 
 @pytest.mark.parametrize("keyword", ["anyOf", "oneOf"])
@@ -252,7 +273,6 @@ def test_steps_that_floating_point_holds_exactly(schema):
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
         ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"properties": {"a": {}, "b": {}}, "maxProperties": 1}, "maxProperties"),
         ({"properties": {"a": {}}, "patternProperties": {"a": INTEGER}}, "patternProperties"),
         ({"const": [1], "maxItems": 0}, "maxItems"),
         ({"$ref": "other.json"}, "$ref"),
