@@ -15,6 +15,7 @@ from llmuxd.protocol.status import Health
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1.0
+_PING_RETRY_SECONDS = 0.1
 
 
 class Monitor:
@@ -26,7 +27,7 @@ class Monitor:
         self.board = Board()
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._reported = ("ok", 0)
+        self._reported = ("ok", 0, False)
 
     def start(self) -> None:
         self.check()
@@ -34,9 +35,13 @@ class Monitor:
             self._ping(interval)
 
     def _ping(self, interval: float) -> None:
-        if not self._driver.stalled:
+        stalled = self._driver.stalled
+        if not stalled:
             service_manager.notify("WATCHDOG=1")
-        self._loop.call_later(interval, self._ping, interval)
+        # After a missed ping, a whole interval more would bring the next just as the watchdog fires.
+        self._loop.call_later(
+            min(interval, _PING_RETRY_SECONDS) if stalled else interval, self._ping, interval
+        )
 
     def watch(self) -> None:
         """Checks again in a second. An idle, healthy daemon does not poll."""
@@ -49,27 +54,32 @@ class Monitor:
 
     def check(self) -> Health:
         scheduler, governor = self._driver.scheduler, self.governor
-        pool = scheduler.cache.pool
+        pool, disk, room = scheduler.cache.pool, scheduler.cache.disk, scheduler.room
+        disk_stalled = bool(disk and disk.stalled)
         governor.update(self.board.strain())
         score = health_score(
             max(0, pool.unpromised_blocks) / pool.total_blocks,
             pool.fragmentation,
-            scheduler.room.prompt_allocation.percentiles()["p95_ms"],
+            room.prompt_allocation.percentiles()["p95_ms"] / 1000 / room.block_worth,
             count_turns(scheduler.admission.waiting),
         )
-        state = "stalled" if self._driver.stalled else "degraded" if governor.level else "ok"
+        state = "stalled" if self._driver.stalled else "degraded" if governor.level or disk_stalled else "ok"
         health: Health = {
             "state": state,
             "score": 0 if state == "stalled" else score,
-            "cause": governor.cause,
+            "cause": "disk" if disk_stalled else governor.cause,
         }
         scheduler.pace.level = governor.level
         scheduler.admission.defer_long_background = score < LOW_SCORE
         self._status_file.update(health, governor.level)
-        if (state, governor.level) != self._reported:
-            self._reported = (state, governor.level)
+        if (state, governor.level, disk_stalled) != self._reported:
+            self._reported = (state, governor.level, disk_stalled)
             self._report(health)
-        if governor.level or self._driver.state != "idle":
+        if (
+            governor.level
+            or self._driver.state != "idle"
+            or (disk and (disk.reads.pending or disk.writes.pending))
+        ):
             self.watch()
         return health
 

@@ -1,5 +1,6 @@
 """Opens what the state directory holds. The daemon serves without any part that cannot be used."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -9,11 +10,13 @@ from llmuxd.daemon.config import Config, state_directory
 from llmuxd.daemon.engine.binding import engine_version
 from llmuxd.daemon.kv.arena import Arena
 from llmuxd.daemon.kv.block_files import BlockFiles
-from llmuxd.daemon.kv.disk import DiskIo, DiskTier, RunIo
-from llmuxd.daemon.kv.owners import SYSTEM, Kind, Owner
+from llmuxd.daemon.kv.disk import DiskIo, DiskTier
+from llmuxd.daemon.kv.io_queue import RunIo
+from llmuxd.daemon.kv.owners import NOBODY, SYSTEM, Kind, Owner, Payer
 from llmuxd.daemon.kv.spans import digest
 from llmuxd.daemon.kv.wear import WriteAllowance
 from llmuxd.daemon.loading import Loaded
+from llmuxd.daemon.memory.shares import Client
 from llmuxd.daemon.sessions.ids import SessionIds
 from llmuxd.daemon.sessions.transcripts import Record, TranscriptStore
 from llmuxd.daemon.state_dir import StoredCounters, lock_state_dir
@@ -22,6 +25,21 @@ from llmuxd.daemon.workers import Worker
 log = logging.getLogger(__name__)
 
 _ALLOWANCE = "kv_write_allowance"
+_STALL_CHECK_SECONDS = 0.1
+
+
+class BlockWriter(Worker):
+    def __init__(self, is_stalled: Callable[[], bool]) -> None:
+        super().__init__("kv-write")
+        self._is_stalled = is_stalled
+
+    async def drain(self) -> None:
+        """Gives up on a stalled disk. What is queued is still done once it answers."""
+        if self._is_stalled():
+            return
+        drained = asyncio.ensure_future(super().drain())
+        while not (drained.done() or self._is_stalled()):
+            await asyncio.wait([drained], timeout=_STALL_CHECK_SECONDS)
 
 
 class Storage:
@@ -29,7 +47,7 @@ class Storage:
         self.directory = state_directory(config)
         self.transcripts = TranscriptStore(self.directory / "sessions.db", loaded.fingerprint)
         self.records: list[Record] = []
-        self.block_writer = Worker("kv-write")
+        self.block_writer = BlockWriter(lambda: self.disk is not None and self.disk.writes.stalled)
         self.on_io_done: Callable[[], None] = lambda: None
         try:
             lock_state_dir(self.directory)
@@ -44,7 +62,7 @@ class Storage:
         self.ids = SessionIds(self._counters, max((record.id for record in self.records), default=0))
         layout = f"{loaded.shape.kv_type} {config.block_tokens} {engine_version()}"
         self.kv_fingerprint = digest(loaded.fingerprint + layout.encode())
-        self.disk = self._open_disk(config, loaded) if is_ours else None
+        self.disk: DiskTier | None = self._open_disk(config, loaded) if is_ours else None
 
     def _open_disk(self, config: Config, loaded: Loaded) -> DiskTier | None:
         files = BlockFiles(self.directory / "kv", self.kv_fingerprint)
@@ -58,10 +76,11 @@ class Storage:
                 config.limits, self._counters.get(_ALLOWANCE), time.monotonic, self._store_allowance
             )
             disk = DiskTier(io, allowance, time.monotonic)
-            wanted = {Owner(Kind.NAMED, record.id) for record in self.records}
-            disk.open(
-                config.limits.kv_disk_bytes, wanted | {SYSTEM} if config.keep_system_prompts else wanted
-            )
+            # The processes of an earlier run are not known, so each of its sessions stands for one.
+            wanted = {Owner(Kind.NAMED, each.id): Payer(Client(each.uid, -each.id)) for each in self.records}
+            if config.keep_system_prompts:
+                wanted[SYSTEM] = NOBODY
+            disk.open(config.limits.kv_disk_bytes, wanted)
         except OSError as error:
             log.warning("KV will not be kept on disk: %s cannot be used: %s", self.directory, error.strerror)
             return None

@@ -4,9 +4,9 @@ from typing import Any, TypedDict
 
 
 class Health(TypedDict):
-    state: str  # "ok", "degraded" (level above 0) or "stalled" (the engine has stopped making progress)
+    state: str  # "ok", "degraded" (see `cause`) or "stalled" (the engine has stopped making progress)
     score: int  # 0 to 100
-    cause: str | None  # why the level is above 0: "heat", "memory" or "latency"
+    cause: str | None  # "heat", "memory" or "latency", which raise the level, or a stalled "disk"
 
 
 class SessionCounts(TypedDict):
@@ -45,7 +45,7 @@ class Kv(TypedDict):
     release_delay_p95_ms: float
     allocation_failures: int
     evicted_blocks: int
-    disk: str  # "on", "off", or why writing has stopped
+    disk: str  # "on", "off", or why writing or reading has stopped
     disk_blocks: int
     disk_bytes: int
     disk_errors: int

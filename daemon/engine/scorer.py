@@ -9,16 +9,16 @@ from llmuxd.daemon.tokens import Tokens
 
 
 class BranchScorer:
-    """Reads one row and shares its probability between branches, each a set of tokens."""
+    """Scores branch points in order, one for each pick. A point's branches are sets of tokens."""
 
-    def __init__(self, sampler: Sampler, branches: Sequence[Sequence[int]]) -> None:
+    def __init__(self, sampler: Sampler, points: Sequence[Sequence[Sequence[int]]]) -> None:
         self._sampler = sampler
-        self._branches = branches
-        self.shares: list[float] = []
+        self._points = points
+        self.shares: list[list[float]] = []  # for each point so far, how its probability is divided
 
     def pick(self, rows: range, guesses: Tokens) -> Pick:
-        logits = self._sampler.logits(rows[0])
-        top = max(logits[token] for branch in self._branches for token in branch)
-        weights = [sum(math.exp(logits[token] - top) for token in branch) for branch in self._branches]
-        self.shares = [weight / sum(weights) for weight in weights]
+        logits, branches = self._sampler.logits(rows[0]), self._points[len(self.shares)]
+        top = max(logits[token] for branch in branches for token in branch)
+        weights = [sum(math.exp(logits[token] - top) for token in branch) for branch in branches]
+        self.shares.append([weight / sum(weights) for weight in weights])
         return Pick([], done=True)

@@ -3,13 +3,18 @@
 Methods that change cells may be called only between steps. Claims may change at any time.
 """
 
+from collections.abc import Callable
+
 from llmuxd.daemon.engine.step import Load
 from llmuxd.daemon.kv.disk import StoredBlock
-from llmuxd.daemon.kv.owners import SYSTEM, Owner
+from llmuxd.daemon.kv.owners import SYSTEM, Owner, Payer
 from llmuxd.daemon.kv.pool import Lane, Pool
-from llmuxd.daemon.kv.restore import BlockRead, Restore
+from llmuxd.daemon.kv.restore import BlockRead
 from llmuxd.daemon.kv.spill import Spiller
 from llmuxd.daemon.tokens import Tokens, common_prefix
+
+# Whether to wait for the disk, rather than drop unsaved KV of this lane.
+MayWait = Callable[[Lane], bool]
 
 MAX_FRAGMENTATION = 0.25
 # Writing ahead keeps this share of the pool free or already on disk, so that eviction does not wait.
@@ -30,52 +35,58 @@ class KvCache:
         self._to_persist: set[Owner] = {SYSTEM}
         self.writes_due = False
         self._ready_blocks: int | None = int(pool.total_blocks * _READY_SHARE)
-        self.evicted_blocks = 0
+        self.evicted_blocks = self.dropped_blocks = 0
 
     # Lanes for turns
 
     def acquire(
-        self, uid: int, tokens: Tokens, limit: int, owner: Owner | None, patient: bool
-    ) -> tuple[Lane, Restore | None] | None:
+        self,
+        payer: Payer,
+        tokens: Tokens,
+        limit: int,
+        owner: Owner | None,
+        may_wait: MayWait,
+        *,
+        shares_only: bool,
+        restores: bool,
+    ) -> tuple[Lane, list[StoredBlock]] | None:
         """An active lane holding as much of `tokens` as memory has, and what the disk can add to it.
 
-        None if evicting must first wait for the disk; without `patient`, unsaved KV is dropped instead.
+        None if evicting must first wait for the disk. With `shares_only`, the lane that had them is kept.
         """
-        pool = self.pool
+        pool, uid = self.pool, payer.client.uid
         while True:
             source, length = pool.match(uid, tokens, limit)
-            stored = self._find_stored(uid, tokens, length, limit)
+            stored = self._find_stored(uid, tokens, length, limit) if restores else []
+            start = min(length, stored[0].span.start) if stored else length
             if source:
                 source.worth = max(source.worth, self._turns if length * 2 > len(source.tokens) else 0)
-            if source and self._can_take_over(source, length, owner, bool(stored)):
+            if source and not shares_only and self._can_take_over(source, length, owner, start < length):
                 lane = source
                 pool.set_active(lane, True)
-                length = stored[0].span.start if stored else length
-                if length < len(lane.tokens):
-                    pool.cut(lane, length)
+                if start < len(lane.tokens):
+                    pool.cut(lane, start)
                 break
             if pool.free_sequences and pool.free_blocks:
-                lane = pool.open(uid, source, stored[0].span.start if stored else length)
+                lane = pool.open(uid, source, start)
                 break
             victim = self._next_victim(spare=source)
-            if not (victim and self._evict_tail(victim, patient)):
+            if not (victim and self._evict_tail(victim, may_wait)):
                 return None
             # A sequence is freed only by the whole of one lane.
             while not pool.free_sequences:
-                if not self._evict_tail(victim, patient):
+                if not self._evict_tail(victim, may_wait):
                     return None
         self._turns += 1
         self.writes_due = True
-        return lane, Restore(self.disk, stored) if self.disk is not None and stored else None
+        lane.payer = payer
+        return lane, stored
 
     def _find_stored(self, uid: int, tokens: Tokens, resident: int, limit: int) -> list[StoredBlock]:
         if not self._spiller:
             return []
-        size = self.pool.block_tokens
-        stored = self._spiller.disk.find(
-            self._spiller.chain(uid, tokens), resident // size * size, limit, size
-        )
-        return stored if stored and stored[-1].span.end > resident else []
+        chain = self._spiller.chain(uid, tokens)
+        return self._spiller.disk.find(chain, resident, limit, self.pool.block_tokens)
 
     def _can_take_over(self, lane: Lane, length: int, owner: Owner | None, restoring: bool) -> bool:
         """Whether a turn may continue in the lane itself, because nobody would miss the rest of it."""
@@ -91,12 +102,12 @@ class KvCache:
             and (restoring or not self.pool.splits_shared_block(lane, length))
         )
 
-    def grow(self, lane: Lane, length: int, patient: bool) -> bool:
+    def grow(self, lane: Lane, length: int, may_wait: MayWait) -> bool:
         """Allocates blocks for `length` tokens, evicting as needed. False if that must wait for the disk."""
         count = self.pool.blocks_for(length) - len(lane.blocks)
         self.writes_due |= count > 0
         while count > self.pool.free_blocks:
-            if not ((victim := self._next_victim()) and self._evict_tail(victim, patient)):
+            if not ((victim := self._next_victim()) and self._evict_tail(victim, may_wait)):
                 return False
         self.pool.allocate(lane, length)
         return True
@@ -139,6 +150,10 @@ class KvCache:
             lane.claims[owner] = length
             lane.unsaved = None
             self.writes_due |= owner in self._to_persist
+
+    def note_system_prompt(self, uid: int, tokens: Tokens, user: Owner | None) -> None:
+        if self._spiller and self._spiller.note_system_prompt(uid, tokens, user):
+            self.persist(SYSTEM)
 
     def follow(self, owner: Owner, uid: int, tokens: Tokens) -> None:
         """An owner's history is now `tokens`: it wants that much KV, and no other."""
@@ -195,6 +210,7 @@ class KvCache:
                     self.claim(other, owner, claim)
                 if length * 2 > len(other.tokens):
                     other.worth = max(other.worth, lane.worth)
+                    other.payer = lane.payer if lane.payer.interactive else other.payer
                 return True
         return False
 
@@ -220,7 +236,7 @@ class KvCache:
     def _next_victim(self, spare: Lane | None = None) -> Lane | None:
         return min(self._eviction_order(), key=lambda lane: lane is spare, default=None)
 
-    def _evict_tail(self, lane: Lane, patient: bool) -> bool:
+    def _evict_tail(self, lane: Lane, may_wait: MayWait) -> bool:
         """Evicts an idle lane's last block. False if that must wait for the disk."""
         if self._merge(lane, len(lane.tokens)):
             self._close(lane)
@@ -228,8 +244,10 @@ class KvCache:
         keep = (len(lane.blocks) - 1) * self.pool.block_tokens if self.pool.can_cut else 0
         if self.pool.can_cut and keep < (system := lane.claims.get(SYSTEM, 0)) < len(lane.tokens):
             keep = system
-        if self._spiller and not self._spiller.save(lane, lambda span, _: span.end > keep) and patient:
-            return False
+        if self._spiller and not self._spiller.save(lane, lambda span, _: span.end > keep):
+            if may_wait(lane):
+                return False
+            self.dropped_blocks += 1
         used = self.pool.used_blocks
         # A cut lists the claims anew, yet what was already saved or refused needs no second look.
         unsaved = [entry for entry in lane.unsaved or () if entry[0].end <= keep]
@@ -248,7 +266,7 @@ class KvCache:
             if pool.fragmentation <= MAX_FRAGMENTATION:
                 return
             if len(lane.tokens) % pool.block_tokens:
-                self._evict_tail(lane, patient=True)
+                self._evict_tail(lane, may_wait=lambda _: True)
 
     # Writing ahead
 

@@ -3,19 +3,17 @@
 import errno
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from llmuxd.daemon.engine.step import Save
 from llmuxd.daemon.kv.arena import Arena
 from llmuxd.daemon.kv.block_files import HEADER_BYTES, BlockFiles, file_name
-from llmuxd.daemon.kv.owners import SYSTEM, Kind, Owner
+from llmuxd.daemon.kv.disk_shares import DiskShares
+from llmuxd.daemon.kv.io_queue import IoQueue, RunIo
+from llmuxd.daemon.kv.owners import SYSTEM, Kind, Owner, Payer
 from llmuxd.daemon.kv.spans import Span, SpanChain
 from llmuxd.daemon.kv.wear import WriteAllowance
-
-# Runs a function on a storage thread, in order, then gives its result or error to a callback on the loop.
-RunIo = Callable[[Callable[[], Any], Callable[[Any], None]], None]
 
 MAX_BLOCKS = 4096  # bounds the index's own memory
 _RETRY_SECONDS = 60.0
@@ -27,6 +25,7 @@ class StoredBlock:
     span: Span
     size: int
     named_for: Owner
+    payer: Payer
     owners: list[Owner] = field(default_factory=list)
     changes: int = 0  # writes and renames under way; the file cannot be read until they end
 
@@ -46,9 +45,13 @@ class DiskIo:
 class DiskTier:
     def __init__(self, io: DiskIo, allowance: WriteAllowance, clock: Callable[[], float]) -> None:
         self.io = io
+        # A disk that is judged too slow to read from is not measured again until its figures have expired.
+        self.reads = IoQueue(io.read, clock, sample_lifetime=_RETRY_SECONDS)
+        self.writes = IoQueue(io.write, clock)
         self.allowance = allowance
         self._clock = clock
         self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()  # least recently used first
+        self._shares = DiskShares(MAX_BLOCKS)
         self._owned: dict[Owner, set[StoredBlock]] = {}
         self._limit = self._capacity = 0
         self._measured_at = clock()
@@ -57,12 +60,12 @@ class DiskTier:
         self.size = self.errors = self.bytes_written = 0
         self.on_error: Callable[[str], None] = lambda reason: None
 
-    def open(self, limit_bytes: int, wanted: Container[Owner]) -> None:
+    def open(self, limit_bytes: int, wanted: Mapping[Owner, Payer]) -> None:
         """Indexes what earlier runs left. Blocks, so it is for start-up."""
         # No clock can be trusted to order these, and a sequence's last blocks are the ones it misses least.
         for span, owner, size in sorted(self.io.files.open(), key=lambda found: -found[0].start):
             if owner in wanted and span.key not in self._blocks:
-                self._insert(StoredBlock(span, size, owner))
+                self._insert(StoredBlock(span, size, owner, wanted[owner]))
             else:
                 self.io.files.delete(file_name(span, owner))
         self._limit = limit_bytes
@@ -71,12 +74,12 @@ class DiskTier:
     def _fit_to(self, free_bytes: object) -> None:
         if isinstance(free_bytes, int):
             self._capacity = min(self._limit, (free_bytes + self.size) // 4)
-            self._make_room(0, Kind.SYSTEM)
+            self._make_room(0, Kind.SYSTEM, set())
 
     def _follow_free_space(self) -> None:
         if self._clock() - self._measured_at >= _RETRY_SECONDS:
             self._measured_at = self._clock()
-            self.io.write(self.io.files.free_bytes, self._fit_to)
+            self.writes.submit(self.io.files.free_bytes, self._fit_to)
 
     @property
     def _block_bytes(self) -> int:
@@ -91,31 +94,50 @@ class DiskTier:
         return self._blocks.get(block.span.key) is block
 
     @property
+    def stalled(self) -> str | None:
+        """What the disk has left unanswered for too long."""
+        return (
+            "a read is stalled"
+            if self.reads.stalled
+            else "a write is stalled"
+            if self.writes.stalled
+            else None
+        )
+
+    @property
     def state(self) -> str:
+        if stalled := self.stalled:
+            return stalled
         if self._clock() < self._stopped_until:
             return self._stopped_by
         if self._block_bytes > self._capacity:
             return _FULL
-        return "on" if self.allowance.allows(self._block_bytes, durable=True) else "write allowance spent"
+        return "write allowance spent" if self.allowance.is_spent(self._block_bytes) else "on"
 
     def holds_for(self, owner: Owner) -> bool:
         return owner in self._owned
 
-    def find(self, chain: SpanChain, start: int, limit: int, block_tokens: int) -> list[StoredBlock]:
-        """The stored blocks that continue a sequence from the boundary `start`, up to `limit` tokens."""
+    def find(self, chain: SpanChain, resident: int, limit: int, block_tokens: int) -> list[StoredBlock]:
+        """The stored blocks that add to a sequence's first `resident` tokens, up to `limit`, across gaps."""
         found: list[StoredBlock] = []
-        while self._blocks and start < limit:
-            ends = range(min(start + block_tokens, limit), start, -1)
-            block = next(filter(None, (self._blocks.get(chain.ending_at(end).key) for end in ends)), None)
-            if block is None or block.span.start != start or not chain.holds(block.span):
-                break
-            found.append(block)
-            if block.span.end < start + block_tokens:
-                break
-            start += block_tokens
-        for block in reversed(found):
-            self._blocks.move_to_end(block.span.key)
+        follows = True
+        for start in range(resident - resident % block_tokens, limit if self._blocks else 0, block_tokens):
+            ends = range(min(start + block_tokens, limit), max(start, resident), -1)
+            # Trying every length of every block would slow a prompt that is all new.
+            keys = (chain.ending_at(end).key for end in (ends if follows else ends[:1]))
+            block = next(filter(None, map(self._blocks.get, keys)), None)
+            if follows := bool(block and block.span.start == start and chain.holds(block.span)):
+                assert block
+                found.append(block)
+        if found:
+            self._touch([*chain.up_to(found[-1].span.start), found[-1].span])
         return found
+
+    def _touch(self, sequence: list[Span]) -> None:
+        """Keeps each block younger than those after it, so that a sequence loses its tail first."""
+        for span in reversed(sequence):
+            if span.key in self._blocks:
+                self._blocks.move_to_end(span.key)
 
     def adopt(self, span: Span, owner: Owner) -> bool:
         """Keeps a block for one more owner. False if it is not stored."""
@@ -125,26 +147,30 @@ class DiskTier:
             self._rename(block)
         return block is not None
 
-    def takes(self, owner: Owner) -> bool:
-        """Whether a new block for this owner would be written."""
+    def takes(self, payer: Payer, privileged: bool) -> bool:
+        """Whether a new block would be written."""
         self._follow_free_space()
         size = self._block_bytes
         return (
             self._clock() >= self._stopped_until
             and size <= self._capacity
-            and self.allowance.allows(size * (1 + self.io.arena.in_use("write")), owner.durable)
+            and self.allowance.allows(size * (1 + self.io.arena.in_use("write")), payer, privileged)
         )
 
-    def reserve(self, span: Span, owner: Owner) -> StoredBlock | None:
-        """Indexes a block that the engine is about to save. None if only worthier blocks could make room."""
+    def reserve(self, span: Span, owner: Owner, payer: Payer, before: list[Span]) -> StoredBlock | None:
+        """Indexes a block that the engine is about to save, which follows the blocks `before`.
+
+        None if only those, or worthier ones, could make room.
+        """
         size = self._block_bytes  # until the true size is known
         for shorter in [block for block in self._owned.get(owner, ()) if block.span.start == span.start]:
             if owner.session and shorter.span.end < span.end:
                 self._disown(shorter, owner)
-        if not self._make_room(size, owner.kind):
+        if not self._make_room(size, owner.kind, {earlier.key for earlier in before}):
             return None
-        block = StoredBlock(span, size, owner, changes=1)
+        block = StoredBlock(span, size, owner, payer, changes=1)
         self._insert(block)
+        self._touch(before)
         return block
 
     def write(self, block: StoredBlock, save: Save) -> None:
@@ -165,12 +191,11 @@ class DiskTier:
             return
         self.size += HEADER_BYTES + save.size - block.size
         block.size = HEADER_BYTES + save.size
-        self.allowance.spend(block.size)
+        self.allowance.spend(block.size, block.payer)
         payload = save.buffer[: save.size]
         durable = block.named_for.durable
-        self.io.write(
-            functools.partial(self.io.files.write, block.name, block.span.key, payload, durable), finish
-        )
+        work = functools.partial(self.io.files.write, block.name, block.span.key, payload, durable)
+        self.writes.submit(work, finish, is_block=True)
 
     def copy_owner(self, source: Owner, target: Owner) -> None:
         for block in list(self._owned.get(source, ())):
@@ -199,11 +224,13 @@ class DiskTier:
                 self._unlist(block, owner)
             del self._blocks[block.span.key]
             self.size -= block.size
-            self.io.write(functools.partial(self.io.files.delete, block.name), lambda _: None)
+            self._shares.add(block.payer, -1)
+            self.writes.submit(functools.partial(self.io.files.delete, block.name), lambda _: None)
 
     def _insert(self, block: StoredBlock) -> None:
         self._blocks[block.span.key] = block
         self.size += block.size
+        self._shares.add(block.payer, 1)
         self._own(block, block.named_for)
 
     def _own(self, block: StoredBlock, owner: Owner) -> None:
@@ -235,16 +262,21 @@ class DiskTier:
         block.named_for = min(block.owners, key=lambda owner: (-owner.kind, owner.session))
         if block.name != old:
             block.changes += 1
-            self.io.write(functools.partial(self.io.files.rename, old, block.name), finish)
+            self.writes.submit(functools.partial(self.io.files.rename, old, block.name), finish)
 
-    def _make_room(self, size: int, kind: Kind) -> bool:
+    def _make_room(self, size: int, kind: Kind, spared: set[bytes]) -> bool:
+        def among(system_too: bool) -> Iterator[StoredBlock]:
+            for key, block in self._blocks.items():
+                if key not in spared and (system_too or block not in system):
+                    yield block
+
         while self.size + size > self._capacity or len(self._blocks) + bool(size) > MAX_BLOCKS:
             # System prompts go last, unless they fill half the tier: an app may use a new one every time.
             system = self._owned.get(SYSTEM, set())
             crowding = len(system) * 2 > min(MAX_BLOCKS, self._capacity // self.io.arena.slot_bytes)
-            victim = next((block for block in self._blocks.values() if crowding or block not in system), None)
+            victim = self._shares.victim(functools.partial(among, crowding))
             if victim is None and kind is Kind.SYSTEM:
-                victim = next(iter(self._blocks.values()), None)
+                victim = next(among(system_too=True), None)
             if victim is None:
                 return False
             self.discard(victim)

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+from llmuxd.daemon.memory.shares import Client
+
 
 class Kind(IntEnum):
     """In rising order of how much the KV is worth."""
@@ -23,5 +25,13 @@ class Owner(NamedTuple):
         return self.kind >= Kind.NAMED
 
 
+class Payer(NamedTuple):
+    """Whose shares of the disk tier and of the write allowance a stretch of KV counts against."""
+
+    client: Client
+    interactive: bool = False
+
+
+NOBODY = Payer(Client(-1, 0))  # for what earlier runs left
 REUSED = Owner(Kind.REUSED)
 SYSTEM = Owner(Kind.SYSTEM)

@@ -11,7 +11,7 @@ Every change is also queued in `ops`, which the engine carries out before its ne
 from dataclasses import dataclass, field
 
 from llmuxd.daemon.engine.step import CellOp, Clear, Cut, Share
-from llmuxd.daemon.kv.owners import Owner
+from llmuxd.daemon.kv.owners import NOBODY, Owner, Payer
 from llmuxd.daemon.kv.spans import Span
 from llmuxd.daemon.tokens import Tokens, common_prefix, make_tokens
 
@@ -28,6 +28,7 @@ class Lane:
     uid: int
     tokens: Tokens = field(default_factory=make_tokens)
     blocks: list[Block] = field(default_factory=list)
+    payer: Payer = NOBODY  # the latest to use it
     active: bool = True
     promised: int = 0  # how many blocks an active lane may grow to
     worth: int = 0  # idle lanes are evicted lowest first

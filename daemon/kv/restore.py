@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from llmuxd.daemon.engine.step import Load
 from llmuxd.daemon.kv.disk import DiskTier, StoredBlock
+from llmuxd.daemon.kv.io_queue import IoQueue
 
 
 @dataclass(slots=True, eq=False)
@@ -18,13 +19,28 @@ class BlockRead:
 
 class Restore:
     def __init__(self, disk: DiskTier, blocks: list[StoredBlock]) -> None:
+        """Takes as many of `blocks` as follow each other without a gap."""
         self._disk = disk
-        self._unread = deque(blocks)
+        self._unread = deque(blocks[:1])
+        for block in blocks[1:]:
+            if block.span.start != self._unread[-1].span.end:
+                break
+            self._unread.append(block)
+        self._end = self._unread[-1].span.end
         self._reads: deque[BlockRead] = deque()
 
     @property
     def finished(self) -> bool:
         return not (self._unread or self._reads)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._end - (self._reads[0].block if self._reads else self._unread[0]).span.start
+
+    @property
+    def awaited(self) -> IoQueue:
+        """The thread that the next block is waiting for. It may still be on its way to the disk."""
+        return self._disk.writes if not self._reads and self._unread[0].changes else self._disk.reads
 
     def read_more(self) -> None:
         io = self._disk.io
@@ -36,7 +52,9 @@ class Restore:
                 read = BlockRead(self._unread.popleft(), slot)
                 self._reads.append(read)
                 work = functools.partial(io.files.read, block.name, block.span.key, slot)
-                io.read(work, functools.partial(self._on_read, read, block.name))
+                self._disk.reads.submit(
+                    work, functools.partial(self._on_read, read, block.name), is_block=True
+                )
             else:
                 return
 
@@ -48,7 +66,7 @@ class Restore:
             self._disk.io.arena.give_back("read", read.slot)
 
     def ready(self) -> BlockRead | None:
-        """The next block, once it has been read. A bad one ends the restore: the rest is recomputed."""
+        """The next block, once it has been read. A bad one ends the run."""
         if self._reads and self._reads[0].size == 0:
             self.abandon()
         return self._reads[0] if self._reads and self._reads[0].size else None

@@ -1,13 +1,16 @@
 """Moves claimed KV from the pool to the disk tier."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 
 from llmuxd.daemon.engine.step import Save
 from llmuxd.daemon.kv.disk import DiskTier, StoredBlock
-from llmuxd.daemon.kv.owners import SYSTEM, Owner
+from llmuxd.daemon.kv.owners import SYSTEM, Kind, Owner
 from llmuxd.daemon.kv.pool import Lane, Pool
 from llmuxd.daemon.kv.spans import Span, SpanChain
 from llmuxd.daemon.tokens import Tokens
+
+_SYSTEM_PROMPTS_REMEMBERED = 256
 
 
 class Spiller:
@@ -17,9 +20,25 @@ class Spiller:
         self.disk = disk
         self._fingerprint = fingerprint
         self._saves: list[tuple[StoredBlock, Save]] = []
+        # For each recent system prompt, the one owner that has used it, or SYSTEM once several have.
+        self._system_users: OrderedDict[int, Owner | None] = OrderedDict()
 
     def chain(self, uid: int, tokens: Tokens) -> SpanChain:
         return SpanChain(self._fingerprint, uid, tokens, self._pool.block_tokens)
+
+    def note_system_prompt(self, uid: int, tokens: Tokens, user: Owner | None) -> bool:
+        """True if this is the use that earns it the reserved part of the write allowance."""
+        key = _identity(uid, tokens)
+        first = self._system_users.pop(key, user)
+        self._system_users[key] = user if first == user else SYSTEM
+        if len(self._system_users) > _SYSTEM_PROMPTS_REMEMBERED:
+            self._system_users.popitem(last=False)
+        return first not in (user, SYSTEM)
+
+    def _is_privileged(self, lane: Lane, owner: Owner) -> bool:
+        if owner != SYSTEM:
+            return owner.kind is Kind.NAMED
+        return self._system_users.get(_identity(lane.uid, lane.tokens[: lane.claims[SYSTEM]])) == SYSTEM
 
     def save(self, lane: Lane, wanted: Callable[[Span, Owner], bool], most: int | None = None) -> bool:
         """Has the engine copy out a lane's wanted blocks. False if some must wait for a staging slot."""
@@ -35,7 +54,9 @@ class Spiller:
             lane.unsaved = [(span, owner) for owner, length in claims for span in spans[length]]
         for entry in [entry for entry in lane.unsaved if wanted(*entry)]:
             span, owner = entry
-            if not self.disk.adopt(span, owner) and self.disk.takes(owner):
+            if not self.disk.adopt(span, owner) and self.disk.takes(
+                lane.payer, self._is_privileged(lane, owner)
+            ):
                 if most is not None and len(self._saves) >= most:
                     return False
                 if not self._copy_out(lane, span, owner):
@@ -48,7 +69,8 @@ class Spiller:
         slot = arena.take("write")
         if slot is None:
             return False
-        if block := self.disk.reserve(span, owner):
+        before = self.chain(lane.uid, lane.tokens).up_to(span.start)
+        if block := self.disk.reserve(span, owner, lane.payer, before):
             save = Save(lane.sequence, span.start, span.end, slot)
             self._pool.ops.append(save)
             self._saves.append((block, save))
@@ -60,3 +82,7 @@ class Spiller:
         for block, save in self._saves:
             self.disk.write(block, save)
         self._saves.clear()
+
+
+def _identity(uid: int, tokens: Tokens) -> int:
+    return hash((uid, tokens.tobytes()))

@@ -105,12 +105,15 @@ def _memory(strain: Strain) -> Load:
     )
 
 
-def health_score(available_share: float, fragmentation: float, allocation_p95_ms: float, waiting: int) -> int:
-    """0 to 100. No one figure takes it below LOW_SCORE: a full pool with nobody waiting is only well used."""
+def health_score(available_share: float, fragmentation: float, allocation_blocks: float, waiting: int) -> int:
+    """0 to 100. No one figure takes it below LOW_SCORE: a full pool with nobody waiting is only well used.
+
+    `allocation_blocks` is the wait for an allocation, over what a block is worth waiting for.
+    """
     penalty = (
         40 * _ramp(1 - available_share, 0.5, 1.0)
         + 20 * _ramp(fragmentation, 0.1, 0.4)
-        + 10 * _ramp(allocation_p95_ms, 5, 100)
+        + 10 * _ramp(allocation_blocks, 0.05, 1)
         + 30 * _ramp(waiting, 0, 16)
     )
     return round(100 - penalty)

@@ -8,8 +8,9 @@ from llmuxd.daemon.kv.owners import REUSED
 from llmuxd.daemon.kv.pool import Block
 from llmuxd.daemon.scheduler.job import Job, Rank
 from llmuxd.daemon.scheduler.lookup import MAX_GUESSES
-from llmuxd.daemon.scheduler.pace import Pace
+from llmuxd.daemon.scheduler.pace import Pace, step_cost
 from llmuxd.daemon.scheduler.room import Room
+from llmuxd.daemon.scheduler.wait_queue import WaitQueue
 from llmuxd.daemon.tokens import common_prefix
 
 # Most replies are short, so a turn is promised this much growth at a time rather than all of `max_tokens`.
@@ -17,8 +18,6 @@ _GROWTH_TOKENS = 64
 _LONG_TOKENS = 256
 # Waiting for another job to compute a common prefix pays only above this many tokens.
 _WORTH_SHARING = 16
-_PROMOTION_SECONDS = 30.0
-_PROMOTED = {Rank.BACKGROUND: Rank.NORMAL, Rank.NORMAL: Rank.INTERACTIVE}
 
 
 class Admission:
@@ -28,14 +27,23 @@ class Admission:
         self._room = room
         self._pace = pace
         self._clock = clock
-        self.waiting: list[Job] = []
+        self.waiting = WaitQueue()
         self.running: list[Job] = []
         self.defer_long_background = False
         self.suspensions = 0
+        self._next_promoted: Job | None = None
+        self._passed_over = 0.0  # the cost of the steps that have gone before it
 
-    def enqueue(self, job: Job) -> None:
-        job.waiting_since = self._clock()
-        self.waiting.append(job)
+    @property
+    def urgent(self) -> bool:
+        """Whether an interactive turn awaits its first text or a lane. Lower work stands still meanwhile."""
+        return self.waiting.has(Rank.INTERACTIVE) or any(
+            job.rank is Rank.INTERACTIVE and not (job.streaming or job.paused) for job in self.running
+        )
+
+    def record(self, served: Rank, cost: float) -> None:
+        if Rank.INTERACTIVE < served < Rank.BACKGROUND:
+            self._passed_over += cost
 
     def update(self) -> None:
         promises_grew = False
@@ -57,26 +65,29 @@ class Admission:
         return self._pool.blocks_for(min(job.max_length, len(job.tokens) + growth))
 
     def _admit_next(self) -> bool:
-        """Admits the best waiting job that can start. False if there is none."""
+        """Admits or ends the best waiting job that can start. False if there is none."""
         held = Counter(job.client for job in self.running)
         live = [job for job in self.running if not job.paused]
-        for job in sorted(self.waiting, key=lambda job: (job.rank, held[job.client], job.order)):
+        urgent = self.urgent
+        ranks = [Rank.INTERACTIVE] if urgent else Rank
+        for job in (job for rank in ranks for job in self.waiting.candidates(rank, held)):
             betters = [other for other in live if other.rank <= job.rank]
-            if job.paused or (job.picker is None and betters):
+            if job.picker is None and betters:
                 continue
             source, resident = self._pool.match(job.uid, job.tokens, job.reusable)
             if job.top_up and len(job.tokens) - resident > self._pool.block_tokens:
                 job.ended_at = self._clock()
                 self.leave(job)
                 job.listener.on_end("stop")
-                continue
+                return True
             if any(self._leads(other, job, resident) for other in betters):
                 continue
             is_long = len(job.tokens) - resident > _LONG_TOKENS
             if is_long and live and self.defer_long_background and job.rank is Rank.BACKGROUND:
                 continue
             # From here on the job holds up the rest until it fits, so short turns cannot starve a long one.
-            self._cache.defragment()
+            if not urgent:
+                self._cache.defragment()
             is_fragmented = self._pool.fragmentation > MAX_FRAGMENTATION
             if is_long and is_fragmented and betters and job.rank is not Rank.INTERACTIVE:
                 return False
@@ -85,12 +96,21 @@ class Admission:
         return False
 
     def _promote(self) -> None:
-        now = self._clock()
-        for job in self.waiting:
-            if job.paused:
-                job.waiting_since = now
-            elif now - job.waiting_since > _PROMOTION_SECONDS and job.rank in _PROMOTED:
-                job.rank, job.waiting_since = _PROMOTED[job.rank], now
+        """Lets one background turn at a time wait among the normal ones, once it has earned its share.
+
+        Otherwise one that does not fit beside them would never run, or be suspended and recomputed for ever.
+        """
+        job = self._next_promoted
+        if job is None or job.paused:
+            self._next_promoted = next(self.waiting.candidates(Rank.BACKGROUND, {}), None)
+            self._passed_over = 0.0
+        elif job.rank is Rank.BACKGROUND and job.lane is None:
+            cost = step_cost(len(job.tokens)) + _GROWTH_TOKENS * step_cost(1)
+            if self._passed_over >= cost * self._pace.background_divisor:
+                for each in [each for each in self.waiting if job in (each, each.after)]:
+                    self.waiting.remove(each)
+                    each.rank, each.order = Rank.NORMAL, -1
+                    self.waiting.add(each, next_up=True)
 
     def _leads(self, leader: Job, follower: Job, resident: int) -> bool:
         """Whether `leader` is about to compute a stretch that `follower` also needs."""
@@ -129,26 +149,37 @@ class Admission:
             return False
         assert job.lane
         job.lane.promised = self._blocks_for(job, _GROWTH_TOKENS)
+        if job.stored:
+            # Lower jobs' reads would go before its own, and hold the staging slots.
+            for other in [other for other in self.running if other.restore and other.rank > job.rank]:
+                self.suspend(other)
         if job.owner is None and not job.has_picked:
             size = self._pool.block_tokens
             self._cache.claim(job.lane, REUSED, job.computed // size * size)
         job.moved_at = self._clock()
         self.waiting.remove(job)
+        self.waiting.rotate(job)
         self.running.append(job)
         job.listener.on_admitted()
-        if not job.restore:
+        if not job.stored or job.stored[0].span.start > job.computed:
             job.listener.on_restored()
         return True
 
     def suspend(self, job: Job) -> None:
         assert job.lane
         self._cache.claim(job.lane, job.owner or REUSED, job.computed)
-        self.leave(job)
-        self.enqueue(job)
+        self.requeue(job)
         self.suspensions += job.picker is not None
+
+    def requeue(self, job: Job) -> None:
+        """Takes a job's lane. It goes on before others begin, who would evict what it has computed."""
+        self.leave(job)
+        self.waiting.add(job, next_up=True)
 
     def leave(self, job: Job) -> None:
         """The one way out of the running or the waiting list."""
+        if job is self._next_promoted and job.ended_at is not None:
+            self._next_promoted = None
         if job.lane is None:
             self.waiting.remove(job)
             return
@@ -159,7 +190,9 @@ class Admission:
         else:
             self._cache.release(job.lane, bonus=4 * (Rank.BACKGROUND - min(job.rank, Rank.BACKGROUND)))
         job.lane = job.restore = job.blocked_since = None
+        job.stored = []
         self.running.remove(job)
+        self.waiting.rotate(job)
 
 
 def _expendability(job: Job) -> tuple[bool, Rank, int]:

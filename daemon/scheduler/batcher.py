@@ -11,7 +11,6 @@ from llmuxd.daemon.tokens import Tokens, make_tokens
 Batch = list[tuple[Job, Feed]]
 
 _AGED_CHUNK = 32
-_RESTORE_LEAD_SECONDS = 0.25
 # In a fuller batch a guessed token costs as much as a real one.
 _MOST_GUESSING_STREAMS = 2
 
@@ -27,37 +26,53 @@ class Batcher:
         self._stream_shares = {rank: ClientShares() for rank in Rank}
         self._prompt_shares = {rank: ClientShares() for rank in Rank}
         self._ranks: set[Rank] = set()
+        self._urgent = False
         self._tokens_fed = 0
 
     def tag(self, job: Job) -> None:
         """Orders prompts by when each would end if read from now: short ones first, none for ever last."""
         job.finish_tag = self._tokens_fed + job.pending
 
-    def fill(self, running: list[Job], now: float) -> Batch:
+    def fill(self, running: list[Job], now: float, urgent: bool) -> Batch:
+        """While `urgent`, an interactive turn awaits its first text, and no lower priority runs."""
         live = [job for job in running if not job.paused]
         ready = [job for job in live if not job.restore]
         if not ready:
             return []
-        self._ranks = {job.rank for job in ready}
+        self._ranks, self._urgent = {job.rank for job in ready}, urgent
         best = min(self._ranks)
-        due = None
-        if len(self._ranks) > 1:
+        if urgent and best is not Rank.INTERACTIVE:
+            return []
+        if len(self._ranks) > 1 and not urgent:
             due = self._ageing.due(self._ranks, any(job.rank == best and not job.has_picked for job in ready))
-        rank = best if due is None else due
+            if due is not None and due != best and (batch := self._serve(due, ready, _AGED_CHUNK)):
+                return batch
+        # A chunk would hold up the loads of a better job that is being restored, unless the disk is slower.
+        lead = self._pace.seconds_to_read(self._pace.batch_tokens)
+        if any(job.rank < best and now - job.moved_at < lead for job in live):
+            return self._serve(best, [job for job in ready if job.streaming], 0)
+        return self._serve(best, ready, self._pace.batch_tokens, alone=len(running) == 1)
+
+    def _serve(self, rank: Rank, ready: list[Job], most: int, alone: bool = False) -> Batch:
         peers = [job for job in ready if job.rank == rank]
         streams = self._stream_shares[rank].select_streams([job for job in peers if job.streaming])
         prompts = [job for job in peers if not job.streaming]
-        # A chunk would hold up the loads of a better job that is being restored, unless the disk is slower.
-        if any(job.rank < best and now - job.moved_at < _RESTORE_LEAD_SECONDS for job in live):
-            prompts = []
         if len(prompts) > 1:
             served = self._prompt_shares[rank].among(prompts)
             prompts.sort(key=lambda job: (served[job.client], job.finish_tag))
-        if len(running) == len(streams) == 1 and self._can_cut:
+        if alone and streams and self._can_cut:
             return self._feeds(streams, [], 0, self._pace.run_on(streams[0].watched))
         # A step that cannot be interrupted must be short if anyone could outrank it.
-        chunk = self._pace.chunk(bool(streams) or (rank > Rank.INTERACTIVE and not self._can_cut))
-        return self._feeds(streams, prompts, chunk if rank == best else min(chunk, _AGED_CHUNK))
+        is_short = bool(streams) or (rank > Rank.INTERACTIVE and not self._can_cut) or rank > min(self._ranks)
+        return self._feeds(streams, prompts, min(most, self._pace.chunk(is_short, self._urgent)))
+
+    def _before_pause(self, job: Job) -> int:
+        """How many tokens a job may compute before it has blocks to load, or a state to leave behind."""
+        if job.stored:
+            return job.stored[0].span.start - job.computed
+        if not self._can_cut and job.computed < job.history_length:
+            return job.history_length - job.computed
+        return job.pending
 
     def _feeds(self, streams: list[Job], prompts: list[Job], chunk: int, run_on: int = 0) -> Batch:
         batch: Batch = []
@@ -65,21 +80,22 @@ class Batcher:
         spare_rows = self._max_rows - len(streams) - len(prompts)
         look_up = self._speculate and not prompts and len(streams) <= _MOST_GUESSING_STREAMS
         for job in streams + prompts:
+            pending = self._before_pause(job)
             if job.streaming:
-                count = min(job.pending, tokens_left)
+                count = min(pending, tokens_left)
             else:
                 # Streams come out of the chunk, though never so far that prompts stop.
                 count = min(
-                    job.pending, tokens_left, max(chunk, 0 if batch and not batch[-1][0].streaming else 8)
+                    pending, tokens_left, max(chunk, 0 if batch and not batch[-1][0].streaming else 8)
                 )
                 count = min(count, job.chunk_cap)
-                count = even_out(count, job.pending) if len(prompts) == 1 else count
+                count = even_out(count, pending) if len(prompts) == 1 else count
             if count <= 0:
                 break
             whole = count == job.pending
             guesses = self._guesses(job, min(spare_rows, tokens_left - count) if whole else 0, look_up)
             start = job.computed
-            run_on = 0 if guesses else max(0, min(run_on, job.max_length - len(job.tokens) - 1))
+            run_on = 0 if guesses or not whole else max(0, min(run_on, job.max_length - len(job.tokens) - 1))
             if not self._room.grow(job, start + count + len(guesses) + run_on):
                 continue
             assert job.lane
@@ -117,5 +133,7 @@ class Batcher:
             else:
                 self._prompt_shares[job.rank].record(job, len(feed.tokens))
         self._tokens_fed += size
-        self._ageing.record(batch[0][0].rank, step_cost(size), self._ranks)
+        # What was owed for an interactive prompt would be paid in one long gap after its first text.
+        if not self._urgent:
+            self._ageing.record(batch[0][0].rank, step_cost(size), self._ranks)
         return size

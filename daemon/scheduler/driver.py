@@ -11,6 +11,8 @@ from llmuxd.daemon.startup_error import StartupError
 from llmuxd.daemon.tokens import make_tokens
 
 _WARM_UP_TOKENS = 8
+# An idle engine waits for turns on their way for this share of a one-token step, and at least this long.
+_COLLECT_SHARE = 0.25
 _COLLECT_SECONDS = 0.003
 _DISK_RETRY_SECONDS = 0.02
 # A step is stalled once it has taken this many times its estimate, and at least this long.
@@ -56,7 +58,7 @@ class Driver:
         if job.rank is Rank.INTERACTIVE or not self._arriving:
             self._plan_later(0)
         elif self.state == "idle":
-            self._plan_later(_COLLECT_SECONDS)
+            self._plan_later(max(_COLLECT_SECONDS, _COLLECT_SHARE * self.scheduler.pace.seconds_for(1)))
             self.state = "collecting"
 
     def cancel(self, job: Job, interrupt: bool = True) -> None:

@@ -1,12 +1,16 @@
-"""One run of tokens through the engine: a reply, a branch of a choice, or reading ahead."""
+"""One run of tokens through the engine: a reply, branches of a choice, or reading ahead."""
 
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from llmuxd.daemon.engine.step import Picker
-from llmuxd.daemon.kv.owners import Owner
+from llmuxd.daemon.kv.disk import StoredBlock
+from llmuxd.daemon.kv.owners import Owner, Payer
 from llmuxd.daemon.kv.pool import Lane
 from llmuxd.daemon.kv.restore import Restore
+from llmuxd.daemon.memory.shares import Client
 from llmuxd.daemon.scheduler.lookup import PromptLookup
 from llmuxd.daemon.tokens import Tokens
 
@@ -58,21 +62,34 @@ class Job:
     likely: tuple[int, ...] = ()
     watched: bool = True  # each token is streamed, or may complete a stop string
     paused: bool = False  # its reader has stalled
+    history_length: int = 0  # for a job that is not kept: how many tokens the owner's history holds already
+    after: "Job | None" = None  # it starts once that job has computed their common prefix
+    # When the picker is done, the job goes back to so many tokens, adds these, and asks it again.
+    branches: deque[tuple[int, Tokens]] | None = None
 
     # The rest is the scheduler's.
     order: int = 0
-    waiting_since: float = 0.0
     blocked_since: float | None = None  # since when eviction has been waiting for the disk
     moved_at: float = 0.0  # when it was admitted, or last loaded a block
     ended_at: float | None = None
     finish_tag: int = 0
     chunk_cap: int = 1 << 30
     lane: Lane | None = None
+    stored: list[StoredBlock] = field(default_factory=list)  # what the disk can still add to the lane
     restore: Restore | None = None
     lookup: PromptLookup = field(default_factory=PromptLookup)
     has_picked: bool = False
     computed_prompt: int = 0
     restored_prompt: int = 0
+
+    @property
+    def payer(self) -> Payer:
+        is_interactive = self.rank in (Rank.INTERACTIVE, Rank.INTERACTIVE_READ_AHEAD)
+        return Payer(Client(self.uid, self.client), is_interactive)
+
+    @property
+    def is_held(self) -> bool:
+        return self.after is not None and self.after.ended_at is None
 
     @property
     def reusable(self) -> int:
@@ -93,6 +110,6 @@ class Job:
         return self.has_picked and self.pending <= 32
 
 
-def count_turns(jobs: list[Job]) -> int:
+def count_turns(jobs: Iterable[Job]) -> int:
     """Leaves out reading ahead, for which nobody is waiting."""
-    return sum(job.picker is not None for job in jobs)
+    return sum(job.picker is not None and not job.is_held for job in jobs)

@@ -6,6 +6,7 @@ _STREAM_GAP_SECONDS = 0.15
 _LONGEST_STEP_SECONDS = 2.0
 _MIN_CHUNK = 8
 _MOST_RUN_ON = 3
+_BULK_TOKENS = 16  # from here on, a step's time is mostly that of its tokens
 _HELD_BACK_SECONDS = 0.04
 # The engine's fast attention works on tiles of this many tokens, and is not used for fewer. Its slow one
 # takes as long over about a third of them.
@@ -24,25 +25,35 @@ def even_out(count: int, pending: int) -> int:
 
 class Pace:
     def __init__(self, threads: int, batch_tokens: int, max_running: int) -> None:
-        self._threads = threads
+        self.full_threads = threads
         self._max_running = max_running
         self.batch_tokens = batch_tokens
         self.level = 0
-        self._unit_seconds = 0.0
+        self._unit_seconds = self._bulk_seconds = self._bulk_tokens = 0.0
 
     def record(self, tokens: int, seconds: float) -> None:
         unit = seconds / step_cost(tokens)
         self._unit_seconds += (unit - self._unit_seconds) * (0.2 if self._unit_seconds else 1)
+        if tokens >= _BULK_TOKENS:
+            self._bulk_seconds = 0.9 * self._bulk_seconds + seconds
+            self._bulk_tokens = 0.9 * self._bulk_tokens + tokens
 
     def seconds_for(self, tokens: int) -> float:
         return self._unit_seconds * step_cost(tokens)
 
-    def chunk(self, someone_waits: bool) -> int:
-        """The most tokens for a step that reads a prompt."""
-        short = someone_waits or self.level >= 1
+    def seconds_to_read(self, tokens: int) -> float:
+        """What these tokens add to a prompt's time."""
+        if not self._bulk_tokens:
+            return self.seconds_for(tokens)
+        return tokens * self._bulk_seconds / self._bulk_tokens
+
+    def chunk(self, someone_waits: bool, urgent: bool = False) -> int:
+        """The most tokens for a step that reads a prompt. An `urgent` one is not degraded."""
+        is_strained = self.level >= 1 and not urgent
+        short = someone_waits or is_strained
         seconds = _STREAM_GAP_SECONDS if short else _LONGEST_STEP_SECONDS
         tokens = int(seconds / (self._unit_seconds * _TOKEN_COST)) if self._unit_seconds else 0
-        if short and (self.level >= 1 or tokens < TILE_TOKENS * 0.6):
+        if short and (is_strained or tokens < TILE_TOKENS * 0.6):
             return min(TILE_TOKENS // 2, max(_MIN_CHUNK, tokens // _MIN_CHUNK * _MIN_CHUNK))
         return min(self.batch_tokens, max(1, tokens // TILE_TOKENS) * TILE_TOKENS)
 
@@ -63,4 +74,4 @@ class Pace:
 
     @property
     def threads(self) -> int:
-        return max(1, self._threads // 2) if self.level >= 3 else self._threads
+        return max(1, self.full_threads // 2) if self.level >= 3 else self.full_threads

@@ -8,20 +8,21 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llmuxd.daemon.engine.step import Feed, Outcome, Pick, Save, Step, StepResult
+from llmuxd.daemon.engine.step import Feed, Outcome, Pick, Step, StepResult
 from llmuxd.daemon.kv.cache import KvCache
 from llmuxd.daemon.kv.owners import SYSTEM
+from llmuxd.daemon.kv.restore import Restore
 from llmuxd.daemon.observe.timings import Timing
 from llmuxd.daemon.scheduler.admission import Admission
 from llmuxd.daemon.scheduler.batcher import Batch, Batcher
-from llmuxd.daemon.scheduler.job import Job
-from llmuxd.daemon.scheduler.pace import Pace
+from llmuxd.daemon.scheduler.job import Job, Rank
+from llmuxd.daemon.scheduler.pace import Pace, step_cost
 from llmuxd.daemon.scheduler.room import Room
-from llmuxd.daemon.tokens import common_prefix
+from llmuxd.daemon.tokens import Tokens, common_prefix
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 _MIN_CHUNK_CAP = 4
-_DURABLE_DELAY_SECONDS = 3.0
+_DURABLE_DELAY_TOKENS = 256  # of replies, for which writing may be put off
 
 
 @dataclass(slots=True)
@@ -43,34 +44,33 @@ class Scheduler:
         self.pace = pace
         self._pool = cache.pool
         self._clock = clock
-        self.room = Room(cache, clock)
+        self.room = Room(cache, pace, clock)
         self.admission = Admission(cache, self.room, pace, clock)
         self._batcher = Batcher(self.room, pace, max_rows, cache.pool.can_cut, speculate)
         self._orders = itertools.count()
         self._cancelled: list[Job] = []
         self._batch: Batch = []
         self._replying_since: float | None = None
-        self._saving_since: float | None = None
         self.counters = Counters()
         self.release_delay = Timing()
 
     def submit(self, job: Job) -> bool:
         """Queues a job. True if the running step should be interrupted for it."""
         job.order = next(self._orders)
-        self.admission.enqueue(job)
+        self.admission.waiting.add(job)
+        if job.system_length:
+            self.cache.note_system_prompt(job.uid, job.tokens[: job.system_length], job.owner)
         self._batcher.tag(job)
         return (
             self._pool.can_cut
-            and bool(self._batch)
-            and all(self._yields(*entry, job) for entry in self._batch)
+            and all(other.rank > job.rank or other.ended_at is not None for other, _ in self._batch)
+            and not all(self._reads_for(job, *entry) for entry in self._batch)
         )
 
     @staticmethod
-    def _yields(current: Job, feed: Feed, job: Job) -> bool:
-        reads_for_job = current.uid == job.uid and common_prefix(
-            current.tokens, job.tokens
-        ) >= feed.start + len(feed.tokens)
-        return (current.rank > job.rank or current.ended_at is not None) and not reads_for_job
+    def _reads_for(job: Job, current: Job, feed: Feed) -> bool:
+        end = feed.start + len(feed.tokens)
+        return current.uid == job.uid and common_prefix(current.tokens, job.tokens) >= end
 
     def cancel(self, job: Job) -> bool:
         """Ends a job without a word to its listener. True if the running step is not worth finishing."""
@@ -89,7 +89,7 @@ class Scheduler:
     @property
     def waits_for_disk(self) -> bool:
         """Whether a job's patience with the disk is running out, so `plan` must be called again in time."""
-        jobs = self.admission.running + self.admission.waiting
+        jobs = itertools.chain(self.admission.running, self.admission.waiting)
         return any(job.restore or (job.blocked_since is not None and not job.paused) for job in jobs)
 
     def seconds_until_room(self) -> float:
@@ -107,50 +107,64 @@ class Scheduler:
             self.admission.update()
             if not self._advance_restores():
                 break
-        self._batch = self._batcher.fill(self.admission.running, self._clock())
-        self._write_ahead()
+        urgent = self.admission.urgent
+        self._batch = self._batcher.fill(self.admission.running, self._clock(), urgent)
+        if not urgent:
+            self._write_ahead()
         if not (self._batch or self._pool.ops):
             return None
         ops, self._pool.ops = self._pool.ops, []
-        self._saving_since = self._clock() if any(isinstance(op, Save) for op in ops) else None
-        return Step(ops, [feed for _, feed in self._batch], self.pace.threads)
+        reads_urgently = urgent and not all(job.streaming for job, _ in self._batch)
+        threads = self.pace.full_threads if reads_urgently else self.pace.threads
+        return Step(ops, [feed for _, feed in self._batch], threads)
 
     def _write_ahead(self) -> None:
         """Writing takes cores from the engine, so it waits for first texts, and a while for whole replies."""
         now = self._clock()
         is_replying = any(job.has_picked for job, _ in self._batch)
         self._replying_since = (self._replying_since or now) if is_replying else None
-        if all(job.has_picked or job.paused or not job.picker for job in self.admission.running):
-            durable_too = self._replying_since is None or now - self._replying_since > _DURABLE_DELAY_SECONDS
+        if all(job.has_picked or job.paused or job.rank > Rank.NORMAL for job in self.admission.running):
+            delay = _DURABLE_DELAY_TOKENS * self.pace.seconds_for(1)
+            durable_too = self._replying_since is None or now - self._replying_since > delay
             self.cache.write_ahead(1 if self._batch else 2, durable_too)
 
     def _advance_restores(self) -> bool:
         """Loads what has been read. True if that finished a job, whose place another can take."""
         finished = False
         for job in sorted(self.admission.running, key=lambda job: job.rank):
-            if job.restore:
-                assert job.lane
-                while (read := job.restore.ready()) and self.room.grow(job, read.block.span.end):
-                    job.moved_at = self._clock()
-                    job.restored_prompt += read.block.span.end - job.computed
-                    self.cache.load(job.lane, job.tokens, job.restore.take())
-                job.restore.read_more()
-                if job.restore.finished:
-                    job.restore = None
-                    job.listener.on_restored()
+            if job.stored:
+                self._restore(job)
             if not (job.restore or job.pending):
                 self._finish(job, "stop")
                 finished = True
         return finished
 
+    def _restore(self, job: Job) -> None:
+        """Loads stored blocks up to the next gap, which is then computed like any other part of a prompt."""
+        disk = self.cache.disk
+        assert job.lane and disk
+        while True:
+            if restore := job.restore:
+                while (read := restore.ready()) and self.room.grow(job, read.block.span.end):
+                    job.moved_at = self._clock()
+                    job.restored_prompt += read.block.span.end - job.computed
+                    self.cache.load(job.lane, job.tokens, restore.take())
+                restore.read_more()
+                if not restore.finished:
+                    if restore.ready() or self.room.keeps_restoring(restore):
+                        return
+                    restore.abandon()
+                    job.stored = []
+                job.restore = None
+            job.stored = [block for block in job.stored if block.span.start >= job.computed and block in disk]
+            if not job.stored or job.stored[0].span.start > job.computed:
+                job.listener.on_restored()
+                return
+            job.restore = Restore(disk, job.stored)
+
     def apply(self, result: StepResult) -> None:
         batch, self._batch = self._batch, []
         self.cache.after_step()
-        if self._saving_since is not None:
-            # The disk gets a step's blocks only now, so the step's time is not held against it.
-            self.room.excuse(
-                self.admission.running + self.admission.waiting, self._clock() - self._saving_since
-            )
         if result.outcome is Outcome.INTERRUPTED:
             self._roll_back(batch)
         elif result.outcome is not Outcome.COMPUTED:
@@ -159,6 +173,7 @@ class Scheduler:
             self.counters.steps += 1
             self.counters.batch_tokens = self._batcher.record(batch)
             self.pace.record(self.counters.batch_tokens, result.seconds)
+            self.admission.record(batch[0][0].rank, step_cost(self.counters.batch_tokens))
             for (job, feed), pick in zip(batch, result.picks, strict=True):
                 self._advance(job, feed, pick)
 
@@ -206,7 +221,11 @@ class Scheduler:
             self._claim_system(job)
         if job.ended_at is not None:
             return
-        if isinstance(pick, Pick):
+        if job.owner and job.history_length:
+            self.cache.claim(lane, job.owner, min(job.history_length, job.computed))
+        if isinstance(pick, Pick) and job.branches:
+            self._branch(job, *job.branches.popleft())
+        elif isinstance(pick, Pick):
             self._extend(job, pick)
         elif pick is not None:
             self._finish(job, pick)
@@ -214,6 +233,19 @@ class Scheduler:
             self._finish(job, "stop")
         elif not job.has_picked:
             job.listener.on_progress(job.computed, len(job.tokens))
+            if job.computed == job.history_length and not self._pool.can_cut:
+                # This state cannot be had again, so it stays behind and the job goes on in a copy.
+                self.admission.requeue(job)
+
+    def _branch(self, job: Job, kept: int, added: Tokens) -> None:
+        assert job.lane
+        job.tokens[kept:] = added
+        if kept == job.computed:
+            return
+        if self._pool.can_cut and not self._pool.splits_shared_block(job.lane, kept):
+            self._pool.cut(job.lane, kept)
+        else:
+            self.admission.requeue(job)
 
     def _claim_system(self, job: Job) -> None:
         if job.lane and 0 < job.system_length <= job.computed:

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 
 from support.daemon import wait_until
 
@@ -39,18 +40,19 @@ def test_status_reports_a_hung_engine_and_the_watchdog_goes_unfed(start_daemon, 
                 return False
             return True
 
-        env = {"PYTHONPATH": str(tmp_path), "HANG_WHILE": str(hang)}
-        env |= {"NOTIFY_SOCKET": "@" + address, "WATCHDOG_USEC": "400000"}
+        env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "HANG_WHILE": str(hang)}
+        env |= {"NOTIFY_SOCKET": "@" + address, "WATCHDOG_USEC": "4000000"}
         daemon = start_daemon(tiny_model(), env=env)
         with daemon.client() as client:
+            assert pings_within(30) and pings_within(30)
             hang.touch()
             stream = client.stream(prompt="hello", max_tokens=2)
             wait_until(lambda: client.status()["health"]["state"] == "stalled")
             while pings_within(0):
                 pass
-            assert not pings_within(0.7)
+            assert not pings_within(2.1)
             assert json.loads((daemon.directory / "status").read_text())["state"] == "stalled"
             hang.unlink()
             assert "".join(stream)
-            assert pings_within(30)
+            assert pings_within(1)  # half the interval
             assert client.status()["health"]["state"] == "ok"

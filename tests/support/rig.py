@@ -9,7 +9,7 @@ from llmuxd.daemon.kv.arena import Arena
 from llmuxd.daemon.kv.block_files import BlockFiles
 from llmuxd.daemon.kv.cache import KvCache
 from llmuxd.daemon.kv.disk import DiskIo, DiskTier
-from llmuxd.daemon.kv.owners import SYSTEM, Kind, Owner
+from llmuxd.daemon.kv.owners import NOBODY, SYSTEM, Kind, Owner
 from llmuxd.daemon.kv.pool import Pool
 from llmuxd.daemon.kv.spill import Spiller
 from llmuxd.daemon.kv.wear import WriteAllowance
@@ -140,6 +140,8 @@ class Rig:
         self.pool = Pool(cells, lanes, BLOCK, can_cut)
         self.reads, self.writes = deque(), deque()
         self.disk_is_stuck = False
+        self.slowdown = None  # if set, a step takes the time that the engine reports, times this
+        self.io_seconds = 0.0  # for each piece of I/O
         self.disk = self._disk(directory, limits or Limits(), slot) if directory else None
         self.cache = KvCache(self.pool, self.disk and Spiller(self.pool, self.disk, b"model", True))
         self.pace = Pace(1, 128, lanes - 2)
@@ -152,18 +154,19 @@ class Rig:
 
     def _disk(self, directory, limits, slot):
         def queue_on(queue):
-            return lambda work, callback: queue.append((work, callback))
+            return lambda work, callback: queue.append((work, callback, self.now))
 
         io = DiskIo(
             BlockFiles(directory, bytes(16)), Arena(4, slot), queue_on(self.reads), queue_on(self.writes)
         )
         disk = DiskTier(io, WriteAllowance(limits, None, self.clock, lambda balance: None), self.clock)
-        disk.open(limits.kv_disk_bytes, {SYSTEM, *(Owner(Kind.NAMED, number) for number in range(100))})
+        owners = [SYSTEM, *(Owner(Kind.NAMED, number) for number in range(100))]
+        disk.open(limits.kv_disk_bytes, dict.fromkeys(owners, NOBODY))
         return disk
 
     def submit(self, prompt, reply=(1, 2, 3), rank=Rank.NORMAL, uid=0, client=0, **fields):
         """`reply=None` reads ahead."""
-        room = 0 if reply is None else len(reply) + 1
+        room = fields.pop("room", 0 if reply is None else len(reply) + 1)
         picker = None if reply is None else fields.pop("picker", None) or Script(reply)
         job = Job(uid, client, rank, make_tokens(prompt), len(prompt) + room, picker, Recorder(), **fields)
         if self.scheduler.submit(job):
@@ -175,7 +178,9 @@ class Rig:
             self.engine.set_interrupted(True)
 
     def finish_io(self, queue):
-        work, callback = queue.popleft()
+        work, callback, _ = queue.popleft()
+        if queue:
+            queue[0] = (*queue[0][:2], self.now)
         try:
             result = work()
         except OSError as error:
@@ -191,7 +196,9 @@ class Rig:
             return self.step is not None
         step, self.step = self.step, None
         result = self.engine.run(step)
-        self.now += 0.01
+        if self.slowdown:
+            result.seconds *= self.slowdown
+        self.now += result.seconds if self.slowdown else 0.01
         self.scheduler.apply(result)
         return True
 
@@ -201,8 +208,8 @@ class Rig:
                 return
             busy = self.half_step() or self.scheduler.waits_for_disk
             for queue in () if self.disk_is_stuck else (self.reads, self.writes):
-                while queue:
-                    busy = True
+                busy |= bool(queue)
+                while queue and self.now >= queue[0][2] + self.io_seconds:
                     self.finish_io(queue)
             if not busy:
                 return
@@ -239,6 +246,21 @@ class Rig:
                     self.engine.check_contents(lane)
 
 
+def ended(job):
+    return lambda: job.listener.outcomes
+
+
+def converse(rig, number, tokens, kind=Kind.SESSION, **fields):
+    job = rig.submit(tokens, [], owner=Owner(kind, number), keeps=True, **fields)
+    rig.run()
+    return job
+
+
+def push_out(rig):
+    rig.submit(text(rig.now, 500))
+    rig.run()
+
+
 def text(seed, length):
     return random.Random(seed).choices(range(10, 250), k=length)
 
@@ -260,13 +282,17 @@ def run_random_traffic(rig, seed, actions):
         owner, uid, history, system_length = sessions[number]
         prompt = history + text(rng.random(), rng.choice([1, 5, 20, 90, 300]))
         reply = rng.choice([text(rng.random(), rng.randrange(90)), prompt[-40:-5], None])
-        if len(prompt) + len(reply or ()) + 1 > longest:
+        if len(prompt) + len(reply or ()) + 3 > longest:
             sessions[number] = (owner, uid, history[:system_length], system_length)
             return
         rank = rng.choice(
             [Rank.READ_AHEAD, Rank.INTERACTIVE_READ_AHEAD] if reply is None else [Rank(0), Rank(1), Rank(3)]
         )
         fields = rng.choice([{"owner": owner, "keeps": True}] * 4 + [{}, {"owner": owner, "scratch": True}])
+        if reply is not None and rng.random() < 0.15:
+            reply, prompt = [], [*prompt, 1]
+            walk = deque((len(prompt) - rng.randrange(1, 3), make_tokens([2 + turn, 1])) for turn in range(3))
+            fields = {"owner": owner, "history_length": len(history), "branches": walk, "room": 2}
         job = rig.submit(prompt, reply, rank, uid, rng.randrange(3), system_length=system_length, **fields)
         live[number] = job
         jobs.append((job, reply))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from llmuxd.protocol.client import Session
 from llmuxd.tools.bench.process import Skipped
 from llmuxd.tools.bench.responsiveness import first_text
 from llmuxd.tools.bench.results import Row, median, milliseconds
@@ -16,6 +17,11 @@ _OPTIONS = ["lighting", "heating", "security", "music", "weather", "shopping", "
 
 
 def choose(rig: Rig) -> Iterator[Row]:
+    yield from _choose_against_chat(rig)
+    yield from _choose_with_examples(rig)
+
+
+def _choose_against_chat(rig: Rig) -> Iterator[Row]:
     prose = rig.prose("choose")
     ratios = []
     with rig.daemon() as daemon:
@@ -26,6 +32,41 @@ def choose(rig: Rig) -> Iterator[Row]:
             chat_ms = first_text(daemon, "A", question)
             ratios.append(milliseconds(partial(session.choose, f"B: {question}", _OPTIONS)) / chat_ms)
     yield Row("choose among 8 options, over a chat's first text", median(ratios), "x", ratios, at_most=1.5)
+
+
+def _choose_with_examples(rig: Rig) -> Iterator[Row]:
+    prose = rig.prose("examples")
+    labels = [f"{label} {action}" for label in _OPTIONS for action in ("on", "off", "up", "down")]
+    ratios, extra_tokens = [], []
+    with rig.daemon() as daemon:
+        client = daemon.client
+        plain, taught = (client.open(SYSTEM, priority="interactive") for _ in range(2))
+        for _ in range(rig.size(30, 4)):
+            taught.append("user", prose.question())
+            taught.append("assistant", prose.random.choice(labels))
+
+        def measure(session: Session, question: str) -> tuple[float, int]:
+            before = client.status()["scheduler"]["prompt_tokens"]
+            elapsed = milliseconds(partial(session.choose, question, labels))
+            return elapsed, client.status()["scheduler"]["prompt_tokens"] - before
+
+        # The first round, which is not counted, reads the examples.
+        for index in range(1 + rig.size(15, 3)):
+            question = f"{index}: {prose.question()}"
+            (plain_ms, plain_tokens), (taught_ms, taught_tokens) = (
+                measure(each, question) for each in (plain, taught)
+            )
+            if index:
+                ratios.append(taught_ms / plain_ms)
+                extra_tokens.append(taught_tokens - plain_tokens)
+    yield Row(
+        "choose among 32 options with 30 appended examples, over none",
+        median(ratios),
+        "x",
+        ratios,
+        at_most=1.5,
+    )
+    yield Row("the same: most tokens that the examples added to a call", max(extra_tokens), "", at_most=0)
 
 
 def free_string(rig: Rig) -> Iterator[Row]:

@@ -4,22 +4,11 @@ import pytest
 
 from llmuxd.daemon.kv.block_files import BlockFiles
 from llmuxd.daemon.kv.cache import MAX_FRAGMENTATION
-from llmuxd.daemon.kv.owners import Kind, Owner
+from llmuxd.daemon.kv.owners import NOBODY, Kind, Owner
 from llmuxd.daemon.kv.wear import WriteAllowance
 from llmuxd.daemon.tokens import make_tokens
 from llmuxd.protocol.limits import GIB, MIB, Limits
-from support.rig import Rig, text
-
-
-def converse(rig, number, tokens, kind=Kind.SESSION, **fields):
-    job = rig.submit(tokens, [], owner=Owner(kind, number), keeps=True, **fields)
-    rig.run()
-    return job
-
-
-def push_out(rig):
-    rig.submit(text(rig.now, 500))
-    rig.run()
+from support.rig import Rig, converse, push_out, text
 
 
 def stored(directory):
@@ -114,20 +103,43 @@ def test_endless_new_system_prompts_leave_room_for_sessions(tmp_path):
     assert stored(tmp_path).count(".temp") == 6
 
 
-def test_durable_blocks_have_first_claim_on_the_write_allowance(tmp_path):
-    rig = Rig(tmp_path, limits=Limits(kv_write_burst_bytes=100_000, kv_write_daily_bytes=0))
-    for number in range(1, 8):
-        converse(rig, number, text(number, 200))
-    assert 25_000 <= rig.disk.allowance.balance() < 30_000
-    converse(rig, 9, text(9, 48), system_length=48)
-    assert stored(tmp_path).count(".system") == 3
+def test_a_conversation_loses_its_tail_first(tmp_path):
+    rig = Rig(tmp_path, limits=Limits(kv_disk_bytes=19 * 4200))
+    for number in (1, 2):
+        converse(rig, number, text(number, 160), Kind.NAMED)
+        rig.cache.persist(Owner(Kind.NAMED, number))
+        rig.run()
+    assert sorted(int(path.name.split("-")[1]) for path in tmp_path.glob("*/*.1")) == [*range(0, 144, 16)]
+    rig = Rig(tmp_path)
+    assert [converse(rig, n, [*text(n, 160), 5], Kind.NAMED).computed_prompt for n in (1, 2)] == [17, 1]
+
+
+def test_a_conversation_longer_than_the_tier_keeps_its_head(tmp_path):
+    rig = Rig(tmp_path, limits=Limits(kv_disk_bytes=5 * 4200))
+    converse(rig, 1, text(1, 160), Kind.NAMED)
+    rig.cache.persist(Owner(Kind.NAMED, 1))
+    rig.run()
+    assert sorted(int(path.name.split("-")[1]) for path in tmp_path.glob("*/*")) == [0, 16, 32, 48, 64]
+
+
+def test_only_the_missing_blocks_of_a_stored_conversation_are_computed(tmp_path):
+    rig = Rig(tmp_path)
+    converse(rig, 1, text(1, 200), Kind.NAMED)
+    rig.cache.persist(Owner(Kind.NAMED, 1))
+    rig.run()
+    rig = Rig(tmp_path)
+    next(tmp_path.glob("*/*-64-80.*")).write_bytes(b"damaged")
+    for span in ("0-16", "128-144", "144-160"):
+        next(tmp_path.glob(f"*/*-{span}.*")).unlink()
+    assert converse(rig, 1, [*text(1, 200), 5], Kind.NAMED).computed_prompt == 4 * 16 + 1
+    rig.check_ledger()
 
 
 def test_the_allowance_refills_with_uptime_and_a_power_cut_never_adds_to_it():
     now, records = [0.0], []
     allowance = WriteAllowance(Limits(), None, lambda: now[0], records.append)
     for _ in range(1024):
-        allowance.spend(MIB)
+        allowance.spend(MIB, NOBODY)
         assert records[-1] <= allowance.balance()
     assert (allowance.balance(), len(records) < 100) == (GIB, True)
     now[0] += 43_200

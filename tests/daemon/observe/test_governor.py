@@ -100,7 +100,7 @@ def test_repeated_misses_of_a_configured_target_cost_one_step(target_ms, misses,
 
 
 def test_the_score_is_low_only_when_troubles_combine():
-    assert health_score(1.0, 0.0, 0.1, 0) == 100
+    assert health_score(1.0, 0.0, 0.001, 0) == 100
     assert health_score(0.0, 1.0, 1000, 1000) == 0
     assert health_score(0.0, 0.0, 0.1, 0) >= LOW_SCORE
     assert health_score(1.0, 1.0, 1000, 1000) >= LOW_SCORE

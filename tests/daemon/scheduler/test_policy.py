@@ -3,11 +3,7 @@
 from llmuxd.daemon.engine.step import Outcome, StepResult
 from llmuxd.daemon.kv.owners import Kind, Owner
 from llmuxd.daemon.scheduler.job import Rank
-from support.rig import Rig, text
-
-
-def ended(job):
-    return lambda: job.listener.outcomes
+from support.rig import Rig, ended, text
 
 
 def test_a_higher_priority_interrupts_the_running_step_and_runs_alone():
@@ -85,11 +81,11 @@ def test_background_work_finishes_under_endless_interactive_work():
     assert 20 < at_full_share < keep_busy(rig, ended(background), Rank.INTERACTIVE) / 2
 
 
-def test_background_work_finishes_even_when_the_pool_is_never_free():
+def test_background_work_finishes_even_when_normal_turns_never_leave_it_room():
     rig = Rig()
     background = rig.submit(text(1, 480), rank=Rank.BACKGROUND)
-    keep_busy(rig, ended(background), Rank.INTERACTIVE, length=100)
-    assert background.listener.outcomes == ["stop"]
+    keep_busy(rig, ended(background), Rank.NORMAL, length=100)
+    assert (background.listener.outcomes, background.computed_prompt) == (["stop"], 480)
 
 
 def test_short_turns_do_not_starve_a_long_one():
@@ -107,6 +103,14 @@ def test_client_processes_get_equal_shares_however_many_turns_they_send():
     modest = rig.submit(text(20, 5), text(21, 400), client=2)
     rig.run(ended(modest))
     assert 400 <= sum(len(job.listener.tokens) for job in greedy) < 480
+
+
+def test_client_processes_take_turns_when_only_one_turn_fits():
+    rig = Rig()
+    greedy = [rig.submit(text(index, 400), client=1) for index in range(10)]
+    rig.half_step()
+    rig.run(ended(rig.submit(text(20, 400), client=2)))
+    assert sum(bool(job.listener.outcomes) for job in greedy) == 1
 
 
 def test_turns_that_arrive_together_compute_their_cold_prefix_once():
@@ -178,21 +182,6 @@ def test_a_quoted_reply_takes_few_steps_and_bad_guesses_die_away():
     rig.submit([9], teasing)
     rig.run()
     assert rig.scheduler.counters.guessed_tokens - before <= 6
-
-
-def test_streams_keep_flowing_while_the_disk_is_stuck(tmp_path):
-    rig = Rig(tmp_path)
-    for number in (1, 2, 3):
-        rig.submit(text(number, 200), owner=Owner(Kind.SESSION, number), keeps=True)
-        rig.run()
-    rig.disk_is_stuck = True
-    restoring = rig.submit([*text(1, 200), 1, 2, 3, 4], rank=Rank.INTERACTIVE)
-    stream = rig.submit(text(9, 5), text(10, 200))
-    rig.run(ended(stream))
-    assert (stream.listener.outcomes, restoring.listener.tokens) == (["stop"], [])
-    rig.disk_is_stuck = False
-    rig.run()
-    assert restoring.listener.outcomes == ["stop"]
 
 
 def test_an_engine_failure_ends_only_the_turns_in_its_step():
