@@ -17,13 +17,16 @@ _STAGING_BYTES = 6 * MIB
 _STATE_HEADER_BYTES = 8 * KIB
 _STATE_CELL_BYTES = 24
 GRAMMAR_CACHE_BYTES = 2 * MIB
+# Histories that hold only a system prompt, kept so that the usual session opens at once.
+BLANK_HISTORIES = 8
+BLANK_HISTORY_BYTES = 24 * KIB
 # Thread stacks, the engine's graph and scratch space, tokenizer caches, SQLite, and slack for the allocator.
 _WORKING_BYTES = 9 * MIB
 _DECODED_GROWTH = 4  # one emoji makes Python hold every character of a text in four bytes
 _INDEX_BLOCK_BYTES = 600
 _SAMPLER_TOKEN_BYTES = 28  # the candidate array and the token index
 _CONNECTION_BYTES = 12 * KIB
-_SESSION_BYTES = 4 * KIB
+_SESSION_BYTES = 2 * KIB  # with no history loaded
 _REHEARSAL_ERROR = 6 * MIB  # a real load takes a few MiB more than its rehearsal
 
 
@@ -61,10 +64,12 @@ class MemoryPlan:
     @property
     def rows(self) -> dict[str, int]:
         needs, limits = self.needs, self.limits
-        bookkeeping = _CONNECTION_BYTES * limits.connections + _SESSION_BYTES * limits.sessions
+        sessions = limits.sessions + limits.stored_names
+        bookkeeping = _CONNECTION_BYTES * limits.connections + _SESSION_BYTES * sessions
         working = (
             _WORKING_BYTES
             + GRAMMAR_CACHE_BYTES
+            + BLANK_HISTORIES * BLANK_HISTORY_BYTES
             + _SAMPLER_TOKEN_BYTES * needs.vocab_size
             + _DECODED_GROWTH * limits.message_bytes
             + (_INDEX_BLOCK_BYTES * MAX_BLOCKS if needs.uses_disk else 0)

@@ -22,6 +22,7 @@ from llmuxd.daemon.kv.pool import Pool
 from llmuxd.daemon.kv.spill import Spiller
 from llmuxd.daemon.loading import Loaded
 from llmuxd.daemon.memory.buffers import BufferBudget
+from llmuxd.daemon.memory.shares import Shares, promising
 from llmuxd.daemon.memory_plan import GRAMMAR_CACHE_BYTES
 from llmuxd.daemon.monitor import Monitor
 from llmuxd.daemon.observe.events import EventLog
@@ -35,11 +36,12 @@ from llmuxd.daemon.scheduler.scheduler import Scheduler
 from llmuxd.daemon.server.dispatch import Dispatcher
 from llmuxd.daemon.server.edit_methods import EditMethods
 from llmuxd.daemon.server.lifecycle_methods import LifecycleMethods
-from llmuxd.daemon.server.server import Server
+from llmuxd.daemon.server.server import Server, app_connections
 from llmuxd.daemon.server.services import Services
 from llmuxd.daemon.server.signatures import signatures
 from llmuxd.daemon.server.turn_methods import TurnMethods
 from llmuxd.daemon.sessions.keeper import Keeper
+from llmuxd.daemon.sessions.places import Places
 from llmuxd.daemon.sessions.prompter import Prompter
 from llmuxd.daemon.sessions.read_ahead import ReadAhead
 from llmuxd.daemon.sessions.registry import Registry
@@ -88,8 +90,13 @@ class Service:
             | EditMethods(services).handlers
             | TurnMethods(services).handlers
         )
-        self._dispatcher = Dispatcher(signatures(limits, loaded.window), handlers, budget, desk, events)
-        self._server = Server(limits, budget, self._dispatcher, events, services.registry.on_disconnect)
+        self._dispatcher = Dispatcher(
+            signatures(limits, loaded.window), handlers, services.registry, desk, events
+        )
+        places = self._shares(app_connections(limits), "connections_per_client")
+        self._server = Server(
+            limits, places, budget, self._dispatcher, events, services.registry.on_disconnect
+        )
 
         reports.count_connections = self._server.connections.__len__
         driver.on_busy = monitor.watch
@@ -101,6 +108,13 @@ class Service:
 
     def _uptime(self) -> float:
         return time.monotonic() - self._started
+
+    def _shares(self, capacity: int, per_process_key: str) -> Shares:
+        """What an operator has expressly allowed one process comes before the reserves."""
+        per_process = getattr(self._config.limits, per_process_key)
+        if per_process_key in self._config.given:
+            return promising(capacity, per_process)
+        return Shares(capacity, per_process=per_process)
 
     def _build_scheduler(self) -> Scheduler:
         config, shape, storage = self._config, self._loaded.shape, self._storage
@@ -120,9 +134,19 @@ class Service:
         limits, vocabulary = loaded.plan.limits, loaded.vocabulary
         workers = TextWorkers()
         windows = Windows(Prompter(loaded.template, vocabulary), loaded.window, limits.history_bytes)
-        keeper = Keeper(storage.transcripts, windows.prompter, workers, driver, desk, storage.block_writer)
-        read_ahead = ReadAhead(driver, workers, windows)
-        registry = Registry(storage.ids, limits, budget, keeper, read_ahead, self._events)
+        read_ahead = ReadAhead(driver, workers, windows, budget)
+        keeper = Keeper(
+            storage.transcripts,
+            windows.prompter,
+            workers,
+            driver,
+            desk,
+            storage.block_writer,
+            budget,
+            read_ahead,
+        )
+        places = Places(self._shares(limits.sessions, "sessions_per_client"), limits.stored_names)
+        registry = Registry(storage.ids, places, budget, keeper, self._events)
         for record in storage.records:
             registry.restore(record)
         sampler = Sampler(loaded.context)

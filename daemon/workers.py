@@ -2,11 +2,22 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from llmuxd.daemon.scheduler.job import Rank
+from llmuxd.daemon.turns.operation import Origin
 
 T = TypeVar("T")
+
+# Sizes are bytes of text to work through.
+_SHORT_BYTES = 8192
+_OVERHEAD_BYTES = 512
+_UNKNOWN_BYTES = 65_536
+# How many times less of a thread each gets than `normal` work does, while both want it.
+_BACKGROUND_DIVISOR = 16
+_READ_AHEAD_DIVISOR = 256
 
 
 class Worker:
@@ -34,16 +45,78 @@ class Worker:
         await self.run(int)
 
 
-class TextWorkers:
-    """Templating, tokenizing and compiling. Large inputs have their own thread, to spare short turns."""
+class _Waiting(NamedTuple):
+    origin: Origin
+    finish_tag: int
+    cost: int
+    work: Callable[[], Any]
 
-    _SMALL_BYTES = 8192
+    def order(self) -> tuple[bool, int]:
+        return not self.origin.interactive, self.finish_tag
+
+
+class FairWorker:
+    """One thread that does `interactive` work first, and the rest by weighted fair queueing of processes.
+
+    The queue is kept on the loop, and the thread is handed little at a time. So urgent work waits for little,
+    results cannot pile up uncharged, and cancelled work is freed at once.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._worker = Worker(name)
+        self._waiting: dict[asyncio.Future[Any], _Waiting] = {}
+        self._last_tags: dict[Origin, int] = {}
+        self._virtual_time = 0
+        self._handed_over = 0
+
+    async def run(self, origin: Origin, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        cost = size + _OVERHEAD_BYTES
+        start = max(self._virtual_time, self._last_tags.get(origin, 0))
+        tag = self._last_tags[origin] = start + cost * _divisor(origin.rank)
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting[result] = _Waiting(origin, tag, cost, functools.partial(work, *arguments))
+        try:
+            self._hand_over()
+            return await result
+        finally:
+            self._waiting.pop(result, None)
+            if self._last_tags.get(origin) == tag:
+                del self._last_tags[origin]
+            del result  # an error's traceback would otherwise keep it, and the work's text, in a cycle
+
+    def _hand_over(self) -> None:
+        while self._waiting:
+            result, first = min(self._waiting.items(), key=lambda entry: entry[1].order())
+            if self._handed_over and self._handed_over + first.cost > _SHORT_BYTES:
+                return
+            del self._waiting[result]
+            if not result.cancelled():
+                if not first.origin.interactive:
+                    self._virtual_time = max(self._virtual_time, first.finish_tag)
+                self._handed_over += first.cost
+                self._worker.then(first.work, functools.partial(self._on_done, result, first.cost))
+
+    def _on_done(self, result: "asyncio.Future[Any]", cost: int, outcome: Any) -> None:
+        self._handed_over -= cost
+        if not result.cancelled():
+            (result.set_exception if isinstance(outcome, BaseException) else result.set_result)(outcome)
+        self._hand_over()
+
+
+def _divisor(rank: Rank) -> int:
+    return (
+        1 if rank <= Rank.NORMAL else _BACKGROUND_DIVISOR if rank <= Rank.BACKGROUND else _READ_AHEAD_DIVISOR
+    )
+
+
+class TextWorkers:
+    """Templating, tokenizing and compiling. Long work has its own thread, to spare short turns."""
 
     def __init__(self) -> None:
-        self._small = Worker("text")
-        self._large = Worker("long-text")
+        self._short = FairWorker("text")
+        self._long = FairWorker("long-text")
 
-    def run(self, size: int | None, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-        """`size` is the bytes of new text; None for work that nobody is waiting on."""
-        is_small = size is not None and size <= self._SMALL_BYTES
-        return (self._small if is_small else self._large).run(work, *arguments)
+    def run(self, origin: Origin, size: int | None, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        """`size` is None for work that may be long whatever its input, such as compiling."""
+        size = _UNKNOWN_BYTES if size is None else size
+        return (self._short if size <= _SHORT_BYTES else self._long).run(origin, size, work, *arguments)

@@ -25,3 +25,7 @@ class Limits:
     kv_disk_bytes: int = 2 * GIB
     kv_write_burst_bytes: int = 2 * GIB
     kv_write_daily_bytes: int = GIB
+
+    @property
+    def stored_names(self) -> int:
+        return 2 * self.sessions

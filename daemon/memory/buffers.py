@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+from llmuxd.daemon.memory.shares import Charge, Client, Shares
+
 
 class Use(Enum):
     """The value is the most of the budget that the use may take. None can fill it and shut the others out."""
@@ -14,40 +16,23 @@ class Use(Enum):
 
 
 class BufferBudget:
+    """Clients have shares both of the whole and of each use."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.used = 0
-        self._by_use = dict.fromkeys(Use, 0)
+        self._whole = Shares(limit)
+        self._by_use = {use: Shares(int(limit * use.value)) for use in Use}
+
+    @property
+    def used(self) -> int:
+        return self._whole.used
 
     @property
     def is_tight(self) -> bool:
         return self.used * 4 > self.limit * 3
 
-    def room(self, use: Use) -> int:
-        return min(self.limit - self.used, int(self.limit * use.value) - self._by_use[use])
+    def held(self, use: Use, client: Client) -> int:
+        return self._by_use[use].held(client)
 
-    def change(self, use: Use, size: int) -> None:
-        self.used += size
-        self._by_use[use] += size
-
-
-class Charge:
-    """One holder's part of the budget."""
-
-    __slots__ = ("_budget", "size", "use")
-
-    def __init__(self, budget: BufferBudget, use: Use) -> None:
-        self._budget = budget
-        self.use = use
-        self.size = 0
-
-    def try_resize(self, size: int) -> bool:
-        fits = size <= self.size or size - self.size <= self._budget.room(self.use)
-        if fits:
-            self.resize(size)
-        return fits
-
-    def resize(self, size: int) -> None:
-        """For memory that is already held."""
-        self._budget.change(self.use, size - self.size)
-        self.size = size
+    def charge(self, use: Use, client: Client, interactive: bool = False) -> Charge:
+        return Charge((self._by_use[use], self._whole), client, interactive)

@@ -12,10 +12,13 @@ from collections import Counter
 from enum import Enum
 from typing import NamedTuple
 
+from llmuxd.protocol.errors import Code, LlmuxdError
+
 _RESERVE_DIVISOR = 5
-_USER_RESERVE_DIVISOR = 4  # of the reserve
 _INTERACTIVE_DIVISOR = 32
 _LEAST_DIVISIBLE = 8
+# Where nothing tells when there will be room, this only keeps a retrying client from spinning.
+_RETRY_MS = 1000
 
 
 class Client(NamedTuple):
@@ -28,9 +31,17 @@ class Client(NamedTuple):
 class Scope(Enum):
     """Whose share is full."""
 
-    PROCESS = "process"
-    USER = "user"
-    DAEMON = "daemon"
+    PROCESS = "this process"
+    FAMILY = "names that begin like this one"
+    USER = "this user"
+    DAEMON = "the whole daemon"
+
+    def refusal(self, what: str, retry_after_ms: int = _RETRY_MS, **details: int) -> LlmuxdError:
+        why = "" if self is Scope.DAEMON else "; the rest is kept for others"
+        message = f"{what} are full for {self.value}{why}"
+        return LlmuxdError(
+            Code.BUSY, message, share=self.name.lower(), retry_after_ms=retry_after_ms, **details
+        )
 
 
 def _quarter(free: int, held: int) -> int:
@@ -54,7 +65,9 @@ class Shares:
         self.per_process = capacity if per_process is None else per_process
         self.used = 0
         self._interactive_reserve = interactive_reserve
-        self._reserve = default_reserve(capacity - interactive_reserve) if reserve is None else reserve
+        self._reserve = _default_reserve(capacity - interactive_reserve) if reserve is None else reserve
+        # More than the interactive reserve, whose use comes out of it, but leaving half to quiet processes.
+        self._user_reserve = min(self._reserve // 2, max(self._reserve // 4, interactive_reserve + 1))
         # By client and by uid. Only those that hold something have an entry.
         self._held: Counter[Client | int] = Counter()
         self._held_interactive: Counter[Client | int] = Counter()
@@ -62,6 +75,12 @@ class Shares:
     def held(self, holder: Client | int) -> int:
         """What a process holds, or a uid."""
         return self._held[holder]
+
+    def limit_for(self, client: Client) -> int:
+        """The configured limit that a refused client has met."""
+        return (
+            min(self.per_process, self.capacity) if self.held(client) >= self.per_process else self.capacity
+        )
 
     def add(self, client: Client, amount: int, interactive: bool = False) -> None:
         """Records what is taken, whether or not there is room. A negative amount gives it back."""
@@ -91,15 +110,23 @@ class Shares:
         extra = self._interactive_reserve if interactive else 0
         free = self.capacity - self._interactive_reserve - self.used
         daemon = free + extra
-        user = max(daemon - self._reserve // _USER_RESERVE_DIVISOR, _quarter(daemon, held[client.uid]))
+        user = max(daemon - self._user_reserve, _quarter(daemon, held[client.uid]))
         # The interactive reserve comes last, so that calling everything interactive gains an app little.
         divisible = max(user - extra, min(user, extra))
         process = max(free - self._reserve, _quarter(divisible, held[client]))
         return daemon, user, min(process, self.per_process - self._held[client])
 
 
-def default_reserve(capacity: int) -> int:
+def _default_reserve(capacity: int) -> int:
     return capacity // _RESERVE_DIVISOR if capacity >= _LEAST_DIVISIBLE else 0
+
+
+def promising(capacity: int, per_process: int) -> Shares:
+    """Shares whose reserves give way, as far as they must for one process alone to reach `per_process`."""
+    spare = max(0, capacity - per_process)
+    interactive = min(spare // 2, capacity // _INTERACTIVE_DIVISOR)
+    reserve = min(spare - interactive, _default_reserve(capacity - interactive))
+    return Shares(capacity, per_process=per_process, reserve=reserve, interactive_reserve=interactive)
 
 
 class Charge:
@@ -112,6 +139,10 @@ class Charge:
         self._client = client
         self._interactive = interactive
         self.size = 0
+
+    @property
+    def client(self) -> Client:
+        return self._client
 
     @property
     def room(self) -> int:
@@ -139,7 +170,8 @@ class Charge:
             self.size = size
 
     def transfer(self, client: Client, interactive: bool) -> None:
-        size = self.size
-        self.resize(0)
-        self._client, self._interactive = client, interactive
-        self.resize(size)
+        if client != self._client or interactive != self._interactive:
+            size = self.size
+            self.resize(0)
+            self._client, self._interactive = client, interactive
+            self.resize(size)

@@ -8,7 +8,8 @@ import socket
 import struct
 from typing import TYPE_CHECKING, Any, cast
 
-from llmuxd.daemon.memory.buffers import Charge, Use
+from llmuxd.daemon.memory.buffers import Use
+from llmuxd.daemon.memory.shares import Client
 from llmuxd.daemon.turns.operation import Answer, Caller, as_error
 from llmuxd.daemon.turns.turn import Turn
 from llmuxd.protocol import codec
@@ -35,9 +36,6 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._server = server
         self._limits = server.limits
         self._decoder = codec.Decoder(self._limits.message_bytes)
-        self._short_input = Charge(server.budget, Use.SHORT_INPUT)
-        self._input = Charge(server.budget, Use.INPUT)
-        self._output = Charge(server.budget, Use.OUTPUT)
         self._written = 0
         self._input_timer: asyncio.TimerHandle | None = None
         self._output_timer: asyncio.TimerHandle | None = None
@@ -50,8 +48,14 @@ class Connection(Caller, asyncio.BufferedProtocol):
         peer = transport.get_extra_info("socket").getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size
         )
-        self.pid, self.uid, _ = _PEER_CREDENTIALS.unpack(peer)
+        pid, uid, _ = _PEER_CREDENTIALS.unpack(peer)
+        self.client = Client(uid, pid)
         self.is_operator = self.uid in (0, os.geteuid())
+        budget = self._server.budget
+        # A message may be urgent for all that is known before it is read, so no backlog keeps it unread.
+        self._short_input = budget.charge(Use.SHORT_INPUT, self.client, interactive=True)
+        self._input = budget.charge(Use.INPUT, self.client, interactive=True)
+        self._output = budget.charge(Use.OUTPUT, self.client)
         self._server.admit(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -169,9 +173,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
     def _handle(self, message: codec.Message) -> None:
         if isinstance(message, codec.Request):
             if self.on_probation:
-                self._server.end_probation(
-                    self, message.method == "hello" and message.params.get("operator") is True
-                )
+                self._server.end_probation(self, message)
             if not self._transport.is_closing():
                 respond = functools.partial(self._respond, message.id, _OVERDRAFTS.get(message.method))
                 self._server.dispatcher.dispatch(
@@ -190,19 +192,23 @@ class Connection(Caller, asyncio.BufferedProtocol):
         try:
             if not isinstance(answer, LlmuxdError):
                 data = codec.encode_response(request_id, answer)
-                if overdraft is not None and len(data) > max(READ_BYTES, self._output_room() + overdraft):
-                    answer = self._server.dispatcher.desk.out_of_buffers(len(data), Use.OUTPUT)
+                if overdraft is not None and len(data) > READ_BYTES + self._output_room(overdraft):
+                    size = self._output.size + len(data)
+                    answer = self._server.dispatcher.desk.out_of_buffers(self._output, size, Use.OUTPUT)
             if isinstance(answer, LlmuxdError):
                 data = codec.encode_error(request_id, answer)
         except (ValueError, OverflowError, TypeError) as error:
             data = codec.encode_error(request_id, as_error(error))
         self._send(data)
 
-    def _output_room(self) -> int:
-        """Answers that were under way when a reader stalled may not take the room of every other client."""
-        budget = self._server.budget
-        share = budget.limit // 4 - self._output.size if self.congested else budget.limit
-        return min(budget.room(Use.OUTPUT), share)
+    def _output_room(self, overdraft: int) -> int:
+        budget, room = self._server.budget, self._output.room
+        if self.congested:
+            # Answers that were under way when it stalled leave room for its process's other connections.
+            return max(0, min(room, budget.limit // 4 - self._output.size))
+        if budget.held(Use.OUTPUT, self.client):
+            return room
+        return max(room, min(overdraft, budget.limit + overdraft - budget.used))
 
     def notify(self, event: str, fields: dict[str, Any]) -> None:
         self._send(codec.encode_notification(event, fields))
@@ -213,8 +219,9 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._transport.write(data)
         self._written += len(data)
         if unread := self._transport.get_write_buffer_size():
-            self._output.resize(unread)
-            if unread > self._limits.unread_output_bytes or self._server.budget.room(Use.OUTPUT) <= 0:
+            # As with input, a little is part of what the plan allows for each connection.
+            self._output.resize(max(0, unread - READ_BYTES))
+            if unread > self._limits.unread_output_bytes or self._output.room < READ_BYTES:
                 self._set_congested(True)
             if self._output_timer is None:
                 self._watch_output()

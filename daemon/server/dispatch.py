@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
-from llmuxd.daemon.memory.buffers import BufferBudget, Charge, Use
+from llmuxd.daemon.memory.shares import Charge
+from llmuxd.daemon.memory.weight import weigh
 from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.server.params import Params, check_params
 from llmuxd.daemon.server.services import Handler
 from llmuxd.daemon.server.signatures import Signature
-from llmuxd.daemon.turns.desk import TurnDesk
+from llmuxd.daemon.sessions.registry import Registry
+from llmuxd.daemon.turns.desk import OPERATION_BYTES, TurnDesk
 from llmuxd.daemon.turns.operation import Answer, Caller, Operation, as_error
 from llmuxd.protocol.errors import Code, LlmuxdError
 
@@ -23,7 +25,6 @@ _ALWAYS_SERVED = {
     "session.info",
     "session.list",
 }
-_OPERATION_BYTES = 6144  # its task, callbacks and counters
 
 
 class Dispatcher:
@@ -31,13 +32,13 @@ class Dispatcher:
         self,
         signatures: dict[str, Signature],
         handlers: dict[str, Handler],
-        budget: BufferBudget,
+        registry: Registry,
         desk: TurnDesk,
         events: EventLog,
     ) -> None:
         self._signatures = signatures
         self._handlers = handlers
-        self._budget = budget
+        self.registry = registry
         self.desk = desk
         self._events = events
         self.operations: set[Operation] = set()
@@ -46,8 +47,10 @@ class Dispatcher:
     def dispatch(
         self, caller: Caller, method: str, params: Params, weight: int, respond: Callable[[Answer], None]
     ) -> None:
-        """`weight` is the memory that `params` takes, which is charged until the answer."""
-        charge = Charge(self._budget, Use.REQUEST)
+        """`weight` is the most memory that `params` can take. It is charged until the answer."""
+        charge = self.desk.charge(self.registry.origin(caller, params))
+        # The bound takes every character for four bytes, which matters only in a long request.
+        size = OPERATION_BYTES + (weight if weight <= OPERATION_BYTES else weigh(params))
 
         def finish(answer: Answer) -> None:
             charge.resize(0)
@@ -64,12 +67,12 @@ class Dispatcher:
             finish(operation.answer)
 
         try:
-            result = self._call(caller, method, params, charge, weight + _OPERATION_BYTES)
+            result = self._call(caller, method, params, charge, size)
         except Exception as error:
             finish(as_error(error))
             return
         if isinstance(result, Operation):
-            charge.resize(weight + _OPERATION_BYTES)
+            charge.resize(size)
             self.operations.add(result)
             result.on_finish.append(on_finish)
         else:

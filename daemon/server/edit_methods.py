@@ -6,7 +6,8 @@ from llmuxd.daemon.server.params import Params, invalid
 from llmuxd.daemon.server.services import Handler, Services
 from llmuxd.daemon.sessions.history import History, Message
 from llmuxd.daemon.sessions.session import LatestTurn, Session
-from llmuxd.daemon.turns.operation import Caller, Operation, Result
+from llmuxd.daemon.sessions.transcripts import Receipt
+from llmuxd.daemon.turns.operation import Caller, Operation, Origin, Result
 
 
 class EditMethods:
@@ -22,42 +23,45 @@ class EditMethods:
 
     def append(self, caller: Caller, params: Params) -> Operation:
         session = self._services.registry.get(caller, params["session"])
+        origin = self._services.registry.origin(caller, params)
 
         async def work() -> Result:
-            dropped = await self._add(session, [Message(params["role"], params["text"])])
+            dropped = await self._add(session, origin, [Message(params["role"], params["text"])])
             session.latest = None
             return {"tokens": session.token_count, "dropped_turns": dropped}
 
         return self._services.in_order(caller, session, work)
 
-    async def _add(self, session: Session, added: Sequence[Message]) -> int:
-        old = await self._keeper.load(session)
+    async def _add(self, session: Session, origin: Origin, added: Sequence[Message]) -> int:
+        old = await self._services.usable_history(session, origin)
         window = self._services.window(session)
 
         def extend() -> tuple[History, int]:
             fit = window.fit(old, added, room=1)
             return self._prompter.extend(fit.base, added), fit.dropped_turns
 
-        history, dropped = await self._services.workers.run(sum(message.size for message in added), extend)
-        await self._commit(session, history)
+        size = window.fitting_work(old, sum(message.size for message in added), room=1)
+        history, dropped = await self._services.workers.run(origin, size, extend)
+        await self._commit(session, origin, history, session.receipt)
         session.counters["dropped_turns"] += dropped
         return dropped
 
-    async def _commit(self, session: Session, history: History) -> None:
-        self._keeper.make_room(session, history.weight)
-        await self._keeper.commit(session, history, session.receipt if history.messages else None)
-        if history.preamble or history.messages:
-            self._services.read_ahead.plan(session, history, top_up=False, next_turn_tokens=0)
+    async def _commit(
+        self, session: Session, origin: Origin, history: History, receipt: Receipt | None
+    ) -> None:
+        self._keeper.make_room(session, origin, history.weight)
+        await self._keeper.commit(session, origin, history, receipt)
+        self._services.read_ahead.plan(session, origin.client)
 
     def reset(self, caller: Caller, params: Params) -> Operation:
         session = self._services.registry.get(caller, params["session"])
+        origin = self._services.registry.origin(caller, params)
 
         async def work() -> Result:
-            preamble = (await self._keeper.load(session)).preamble
+            preamble = (await self._keeper.load(session, origin)).preamble
             self._services.read_ahead.cancel(session)
-            await self._commit(
-                session, await self._services.workers.run(preamble.size, self._prompter.start, preamble)
-            )
+            blank = await self._services.workers.run(origin, preamble.size, self._prompter.start, preamble)
+            await self._commit(session, origin, blank, None)
             session.latest = None
             return {}
 
@@ -80,19 +84,23 @@ class EditMethods:
             return {"aborted": aborted}
         if not is_open and any(turn.adds_to_history for turn in session.turns):
             return {"aborted": 0, "kept": False, "dropped_turns": 0}
+        origin = self._services.registry.origin(caller, params)
+        if session.is_being_edited:
+            self._services.desk.require_room(origin)
 
         async def keep() -> Result:
             latest = session.latest
             if latest is None or latest.stream != stream:
                 return {"aborted": aborted, "kept": False, "dropped_turns": 0}
-            dropped = await self._keep(session, latest, _leading(latest.progress.text, params))
+            dropped = await self._keep(session, origin, latest, params)
             return {"aborted": aborted, "kept": True, "dropped_turns": dropped}
 
         return self._services.in_order(caller, session, keep)
 
-    async def _keep(self, session: Session, latest: LatestTurn, text: str) -> int:
+    async def _keep(self, session: Session, origin: Origin, latest: LatestTurn, params: Params) -> int:
         """Returns how many turns left the window to make room."""
-        old = await self._keeper.load(session)
+        old = await self._keeper.load(session, origin)
+        workers, text = self._services.workers, _leading(latest.progress.text, params)
 
         def reply() -> Message:
             return Message(
@@ -103,13 +111,17 @@ class EditMethods:
             return self._prompter.start(old.preamble, (*old.messages[:-1], reply()), old.first)
 
         if not latest.committed:
-            dropped = await self._add(
-                session, [*latest.asked, await self._services.workers.run(len(text), reply)]
-            )
+            added = [*latest.asked, await workers.run(origin, len(text), reply)]
+            dropped = await self._add(session, origin, added)
             latest.committed = True
             return dropped
-        if text != old.messages[-1].text:  # a reply that is kept whole keeps its tool calls too
-            await self._commit(session, await self._services.workers.run(old.size, shorten))
+        # A reply that is kept whole keeps its calls. One that is only a call has no text to tell that by.
+        keeps_nothing = not (params.get("keep_chars") or params.get("keep_bytes"))
+        if text != old.messages[-1].text or (keeps_nothing and old.messages[-1].tool_calls):
+            receipt = session.receipt
+            if receipt and receipt.turn_id == latest.turn_id:
+                receipt = receipt.cut_to(text)
+            await self._commit(session, origin, await workers.run(origin, old.work_size, shorten), receipt)
         return 0
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import fields, replace
 
+from llmuxd.daemon.memory_plan import BLANK_HISTORIES, BLANK_HISTORY_BYTES
 from llmuxd.daemon.server.params import Params, invalid
 from llmuxd.daemon.server.services import Handler, Services, at_once
 from llmuxd.daemon.sessions.history import History, Preamble
@@ -11,22 +12,11 @@ from llmuxd.daemon.sessions.session import Session
 from llmuxd.daemon.sessions.states import State
 from llmuxd.daemon.sessions.transcripts import Settings
 from llmuxd.daemon.turns.generation import ReplyOptions
-from llmuxd.daemon.turns.operation import Caller, Operation, Result
+from llmuxd.daemon.turns.operation import Caller, Operation, Origin, Result
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.status import SessionInfo
 
 _SETTINGS = [setting.name for setting in fields(Settings)]
-_REMEMBERED_PROMPTS = 8
-_REMEMBERED_PROMPT_BYTES = 8192
-
-
-def _differing(params: Params, given: Preamble, stored: History) -> dict[str, str]:
-    """The parts of the preamble that were given and are not the stored ones, by their names on the wire."""
-    return {
-        wire: name
-        for wire, name in {"system": "system", "tools": "tools", "json_schema": "schema"}.items()
-        if wire in params and getattr(given, name) != getattr(stored.preamble, name)
-    }
 
 
 class LifecycleMethods:
@@ -50,34 +40,44 @@ class LifecycleMethods:
             params.get("system") or None, self._services.tools(params), params.get("json_schema")
         )
         changes = {name: params[name] for name in _SETTINGS if name in params}
-        name = params.get("name")
+        name, origin = params.get("name"), self._registry.origin(caller, params)
         if name is not None and (known := self._registry.named(caller.uid, name)):
             if (closing := known.closing) and closing.answer is None:
                 return at_once(caller, lambda: self._open_after(closing, caller, params))
             history = known.settled_history
             is_unchanged = replace(known.settings, **changes) == known.settings
-            if history and is_unchanged and not _differing(params, preamble, history):
-                return self._opened(known, history, resumed=True)
+            if history and is_unchanged and not self._mismatch(params, preamble, history):
+                return self._opened(known, origin, resumed=True)
             return self._services.in_order(
-                caller, known, lambda: self._resume(known, params, preamble, changes)
+                caller, known, lambda: self._resume(known, origin, params, preamble, changes)
             )
         session = self._registry.create(caller, name, Settings(**changes))
         is_plain = preamble.tools is None and preamble.schema is None
         blank = self._blanks.get((caller.uid, preamble.system)) if is_plain else None
-        if blank and name is None and "window" not in changes and session.charge.try_resize(blank.weight):
+        is_quick = name is None and "window" not in changes
+        if blank and is_quick and self._keeper.try_charge(session, origin, blank.weight):
             self._keeper.set_history(session, blank)
-            return self._opened(session, blank, resumed=False)
+            return self._opened(session, origin, resumed=False)
 
         async def create() -> Result:
-            history = await self._start(preamble, History(), session.settings)
-            if is_plain and preamble.size <= _REMEMBERED_PROMPT_BYTES:
-                if len(self._blanks) >= _REMEMBERED_PROMPTS:
+            history = await self._start(origin, preamble, History(), session.settings)
+            if is_plain and history.weight <= BLANK_HISTORY_BYTES:
+                if len(self._blanks) >= BLANK_HISTORIES:
                     del self._blanks[next(iter(self._blanks))]
                 self._blanks[caller.uid, preamble.system] = history
-            await self._establish(session, history)
-            return self._opened(session, history, resumed=False)
+            await self._establish(session, origin, history)
+            return self._opened(session, origin, resumed=False)
 
         return self._services.in_order(caller, session, lambda: self._or_remove(session, create))
+
+    def _mismatch(self, params: Params, given: Preamble, stored: History) -> dict[str, str]:
+        """The parts of the stored preamble that cannot stay as they are, by their names on the wire."""
+        differing = {
+            wire: name
+            for wire, name in {"system": "system", "tools": "tools", "json_schema": "schema"}.items()
+            if wire in params and getattr(given, name) != getattr(stored.preamble, name)
+        }
+        return differing | ({"tools": "tools"} if self._services.lacks_tools(stored) else {})
 
     async def _open_after(self, closing: Operation, caller: Caller, params: Params) -> Result:
         await closing.ended()
@@ -87,22 +87,24 @@ class LifecycleMethods:
             raise answer
         return answer
 
-    async def _start(self, preamble: Preamble, kept: History, settings: Settings) -> History:
+    async def _start(self, origin: Origin, preamble: Preamble, kept: History, settings: Settings) -> History:
         """Checks that a preamble can be used, and puts `kept`'s messages after it."""
         window, generator = self._services.windows.of(settings), self._services.generator
         window.require(0, 0, preamble.size)
         for options in (ReplyOptions(schema=preamble.schema), ReplyOptions(tools=preamble.tools)):
             if options.constraint_hash is not None:
-                await self._services.workers.run(generator.work_size(options, 0), generator.grammar, options)
+                await self._services.workers.run(
+                    origin, generator.work_size(options, 0), generator.grammar, options
+                )
         history = await self._services.workers.run(
-            preamble.size + kept.size, window.prompter.start, preamble, kept.messages, kept.first
+            origin, preamble.size + kept.work_size, window.prompter.start, preamble, kept.messages, kept.first
         )
         window.require(history.system_length, 1)
         return history
 
-    async def _establish(self, session: Session, history: History) -> None:
-        self._keeper.make_room(session, history.weight)
-        await self._keeper.commit(session, history, None)
+    async def _establish(self, session: Session, origin: Origin, history: History) -> None:
+        self._keeper.make_room(session, origin, history.weight)
+        await self._keeper.commit(session, origin, history, None)
 
     async def _or_remove(self, session: Session, create: Callable[[], Awaitable[Result]]) -> Result:
         try:
@@ -111,37 +113,41 @@ class LifecycleMethods:
             self._registry.remove(session, "refused")
             raise
 
-    def _opened(self, session: Session, history: History, resumed: bool) -> Result:
-        if (history.preamble or history.messages) and not session.turns:
-            self._services.read_ahead.plan(session, history, top_up=False, next_turn_tokens=0)
+    def _opened(self, session: Session, origin: Origin, resumed: bool) -> Result:
+        if not session.turns:
+            self._services.read_ahead.plan(session, origin.client)
         return {"session": session.id, "resumed": resumed}
 
-    async def _resume(self, session: Session, params: Params, given: Preamble, changes: Params) -> Result:
-        old = history = await self._keeper.load(session)
+    async def _resume(
+        self, session: Session, origin: Origin, params: Params, given: Preamble, changes: Params
+    ) -> Result:
+        old = history = await self._keeper.load(session, origin)
         settings = replace(session.settings, **changes)
-        if differing := _differing(params, given, old):
+        if differing := self._mismatch(params, given, old):
             policy = params.get("on_mismatch", "error")
             if policy == "error":
+                self._services.require_tools(session, old)
                 problem = "differs from the stored session's; set on_mismatch to reset or keep_history"
                 raise invalid(next(iter(differing)), problem, session=session.id)
             preamble = replace(old.preamble, **{name: getattr(given, name) for name in differing.values()})
             kept = old if policy == "keep_history" else History()
-            history = await self._start(preamble, kept, settings)
-            self._keeper.make_room(session, history.weight)
+            history = await self._start(origin, preamble, kept, settings)
+            self._keeper.make_room(session, origin, history.weight)
             session.latest = None
         elif "window" in changes:
             self._services.windows.of(settings).require(history.system_length, 1)
         if history is not old or settings != session.settings:
             await self._keeper.commit(
-                session, history, session.receipt if history.messages else None, settings
+                session, origin, history, session.receipt if history.messages else None, settings
             )
-        return self._opened(session, history, resumed=True)
+        return self._opened(session, origin, resumed=True)
 
     def history(self, caller: Caller, params: Params) -> Result | Operation:
         session = self._registry.get(caller, params["session"])
 
         async def load() -> Result:
-            return {"messages": (await self._keeper.load(session)).to_wire()}
+            origin = self._registry.origin(caller, params)
+            return {"messages": (await self._keeper.load(session, origin)).to_wire()}
 
         if history := session.settled_history:
             return {"messages": history.to_wire()}
@@ -149,15 +155,16 @@ class LifecycleMethods:
 
     def fork(self, caller: Caller, params: Params) -> Operation:
         source = self._registry.get(caller, params["session"])
-        name = params.get("name")
+        name, origin = params.get("name"), self._registry.origin(caller, params)
 
         async def copy(history: History) -> Result:
+            self._services.require_tools(source, history)
             if name is not None and (taken := self._registry.named(caller.uid, name)):
                 raise invalid("name", "belongs to an open session", session=taken.id)
             fork = self._registry.create(caller, name, source.settings)
 
             async def create() -> Result:
-                await self._establish(fork, history)
+                await self._establish(fork, origin, history)
                 if self._services.cache.disk is not None:
                     self._services.cache.disk.copy_owner(source.owner, fork.owner)
                 return {"session": fork.id}
@@ -165,7 +172,7 @@ class LifecycleMethods:
             return await self._or_remove(fork, create)
 
         async def load_then_copy() -> Result:
-            return await copy(await self._keeper.load(source))
+            return await copy(await self._keeper.load(source, origin))
 
         if settled := source.settled_history:
             return at_once(caller, lambda: copy(settled))
@@ -173,17 +180,19 @@ class LifecycleMethods:
 
     def close(self, caller: Caller, params: Params) -> Result | Operation:
         session = self._registry.get(caller, params["session"], or_operator=True)
-        disk = self._services.cache.disk
+        disk, origin = self._services.cache.disk, self._registry.origin(caller, params)
 
         async def erase() -> Result:
             if session.name is not None:
-                await self._keeper.delete_transcript(session)
+                await self._keeper.delete_transcript(session, origin)
             self._registry.remove(session, "closed")
             return await self._erased()
 
         session.abort_turns()
         if session.name is not None or session.is_being_edited or session.states.state is State.COMPLETING:
-            session.closing = self._services.in_order(caller, session, erase)
+            if session.closing and session.closing.answer is None:
+                self._services.desk.require_room(origin)
+            session.closing = self._registry.enqueue(session, Operation(caller, erase))
             return session.closing
         has_files = disk is not None and disk.holds_for(session.owner)
         self._registry.remove(session, "closed")
@@ -214,7 +223,7 @@ class LifecycleMethods:
             "session": session.id,
             "name": session.name,
             "uid": session.uid,
-            "pid": session.opener.pid if session.opener else None,
+            "pid": session.opener_pid,
             "priority": session.settings.priority,
             "has_schema": session.history.preamble.schema is not None if session.history else None,
             "state": session.states.state.value,

@@ -2,26 +2,33 @@
 
 import asyncio
 import socket
+from collections import Counter
 from collections.abc import Callable
 
 from llmuxd.daemon.memory.buffers import BufferBudget
+from llmuxd.daemon.memory.shares import Charge, Scope, Shares
 from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.server.connection import LARGE_READ_BYTES, Connection
 from llmuxd.daemon.server.dispatch import Dispatcher
 from llmuxd.daemon.turns.operation import Caller
-from llmuxd.protocol.errors import Code, LlmuxdError
+from llmuxd.protocol.codec import Request
 from llmuxd.protocol.limits import Limits
 
 _OPERATOR_PLACES = 4
 _PROBATION_SECONDS = 0.5
 _INPUT_RETRY_SECONDS = 0.05
-_RETRY_MS = 1000
+
+
+def app_connections(limits: Limits) -> int:
+    """How many connections are not kept for llmuxctl."""
+    return limits.connections - min(_OPERATOR_PLACES, limits.connections // 4)
 
 
 class Server:
     def __init__(
         self,
         limits: Limits,
+        places: Shares,
         budget: BufferBudget,
         dispatcher: Dispatcher,
         events: EventLog,
@@ -32,7 +39,9 @@ class Server:
         self.dispatcher = dispatcher
         self.events = events
         self.on_departure = on_departure
-        self.connections: set[Connection] = set()
+        self._places = places
+        # Each with its place among the apps' connections, which is empty while it has one of llmuxctl's.
+        self.connections: dict[Connection, Charge] = {}
         # One for all: it is emptied before the loop reads again.
         self.read_buffer = memoryview(bytearray(LARGE_READ_BYTES))
         self._awaiting_input_room: dict[Connection, None] = {}
@@ -46,28 +55,44 @@ class Server:
         )
 
     def admit(self, connection: Connection) -> None:
-        limits = self.limits
-        if sum(other.pid == connection.pid for other in self.connections) >= limits.connections_per_client:
-            self._refuse(connection, "this process", limits.connections_per_client)
-        elif len(self.connections) >= limits.connections:
-            self._refuse(connection, "the daemon", limits.connections)
+        """One beyond its share may wait in a place of llmuxctl's, to show by its first request what it is."""
+        places, client = self._places, connection.client
+        place = Charge((places,), client)
+        if place.try_resize(1):
+            self.connections[connection] = place
+        elif (
+            places.held(client) < places.per_process
+            and len(self.connections) - places.used < self.limits.connections - places.capacity
+        ):
+            self.connections[connection] = place
+            connection.on_probation = True
+            self._loop.call_later(_PROBATION_SECONDS, self.end_probation, connection, None)
         else:
-            self.connections.add(connection)
-            if len(self.connections) > limits.connections - min(_OPERATOR_PLACES, limits.connections // 4):
-                connection.on_probation = True
-                self._loop.call_later(_PROBATION_SECONDS, self.end_probation, connection, False)
+            self._refuse(connection)
 
-    def end_probation(self, connection: Connection, is_llmuxctl: bool) -> None:
-        if connection.on_probation and not is_llmuxctl:
-            self._refuse(connection, "the daemon", self.limits.connections)
+    def end_probation(self, connection: Connection, request: Request | None) -> None:
+        if not connection.on_probation or connection not in self.connections:
+            return
         connection.on_probation = False
+        if request:
+            if request.method == "hello" and request.params.get("operator") is True:
+                return
+            place = self.connections[connection]
+            origin = self.dispatcher.registry.origin(connection, request.params)
+            place.transfer(origin.client, origin.interactive)
+            if place.try_resize(1):
+                return
+        self._refuse(connection)
 
-    def _refuse(self, connection: Connection, whose: str, limit: int) -> None:
-        message = f"{whose} has as many connections as are allowed"
-        connection.fail(LlmuxdError(Code.BUSY, message, limit=limit, retry_after_ms=_RETRY_MS))
+    def _refuse(self, connection: Connection) -> None:
+        places, client = self._places, connection.client
+        limit = places.per_process if places.held(client) >= places.per_process else self.limits.connections
+        scope = places.full_scope(client, 1) or Scope.DAEMON
+        connection.fail(scope.refusal("the places for connections", limit=limit))
 
     def forget(self, connection: Connection) -> None:
-        self.connections.discard(connection)
+        if place := self.connections.pop(connection, None):
+            place.resize(0)
         self._awaiting_input_room.pop(connection, None)
 
     def wait_for_input_room(self, connection: Connection) -> None:
@@ -83,5 +108,7 @@ class Server:
     def _retry_input(self) -> None:
         self._input_retry = None
         waiting, self._awaiting_input_room = self._awaiting_input_room, {}
-        for connection in waiting:
+        # A process with many long messages waiting lets one with few go first.
+        counts = Counter(connection.client for connection in waiting)
+        for connection in sorted(waiting, key=lambda connection: counts[connection.client]):
             connection.serve()

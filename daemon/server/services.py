@@ -7,6 +7,7 @@ from typing import Any
 from llmuxd.daemon.engine.vocabulary import Vocabulary
 from llmuxd.daemon.kv.cache import KvCache
 from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.sessions.history import History
 from llmuxd.daemon.sessions.keeper import Keeper
 from llmuxd.daemon.sessions.read_ahead import ReadAhead
 from llmuxd.daemon.sessions.registry import Registry
@@ -16,13 +17,17 @@ from llmuxd.daemon.structured.tool_calls import normalise_tools
 from llmuxd.daemon.turns.choice import Chooser
 from llmuxd.daemon.turns.desk import TurnDesk
 from llmuxd.daemon.turns.generation import Generator
-from llmuxd.daemon.turns.operation import Caller, Operation, Result
+from llmuxd.daemon.turns.operation import Caller, Operation, Origin, Result
 from llmuxd.daemon.workers import TextWorkers
 from llmuxd.protocol.limits import Limits
 
 Handler = Callable[[Caller, Params], Result | Operation]
 
 _MAX_WAITING_EDITS = 256
+_NO_TOOL_FORMAT = (
+    "the model's chat template has no <tool_call> format; use a model such as Granite or Qwen, "
+    "or give a template with --chat-template"
+)
 
 
 @dataclass(frozen=True)
@@ -47,11 +52,26 @@ class Services:
         if not params.get("tools"):
             return None
         if not self.takes_tools:
-            problem = (
-                "cannot be used: the model's chat template has no <tool_call> format; use a model such as "
-            )
-            raise invalid("tools", problem + "Granite or Qwen, or give a template with --chat-template")
+            raise invalid("tools", f"cannot be used: {_NO_TOOL_FORMAT}")
         return normalise_tools(params["tools"])
+
+    def lacks_tools(self, history: History) -> bool:
+        """Whether it was stored with tools, under another model than this one, which has none."""
+        return bool(history.preamble.tools) and not self.takes_tools
+
+    def require_tools(self, session: Session, history: History) -> None:
+        if self.lacks_tools(history):
+            problem = (
+                f"of the stored session cannot be used: {_NO_TOOL_FORMAT}. To go on without tools, open it "
+                "with on_mismatch set to keep_history or reset"
+            )
+            raise invalid("tools", problem, session=session.id)
+
+    async def usable_history(self, session: Session, origin: Origin) -> History:
+        """The history, for anything that builds on it."""
+        history = await self.keeper.load(session, origin)
+        self.require_tools(session, history)
+        return history
 
     def in_order(self, caller: Caller, session: Session, work: Callable[[], Awaitable[Result]]) -> Operation:
         """Runs `work` once the session's earlier operations have ended."""

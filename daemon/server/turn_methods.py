@@ -7,11 +7,11 @@ from llmuxd.daemon.scheduler.job import PRIORITIES
 from llmuxd.daemon.server.params import Params, invalid
 from llmuxd.daemon.server.reply_options import reply_options
 from llmuxd.daemon.server.services import Handler, Services, at_once
-from llmuxd.daemon.sessions.history import History, Message, Preamble
+from llmuxd.daemon.sessions.history import MESSAGE_BYTES, History, Message, Preamble
 from llmuxd.daemon.sessions.session import LatestTurn, Session
 from llmuxd.daemon.sessions.states import State
 from llmuxd.daemon.sessions.transcripts import Receipt, Settings
-from llmuxd.daemon.sessions.window import Fit
+from llmuxd.daemon.sessions.window import Fit, extending_work
 from llmuxd.daemon.tokens import Tokens, common_prefix
 from llmuxd.daemon.turns.choice import BranchPoint
 from llmuxd.daemon.turns.desk import outcome_of
@@ -28,6 +28,11 @@ _REPLY_TOKEN_BYTES = 32
 def _delivery(params: Params, priority: str) -> Delivery:
     rank = PRIORITIES[params.get("priority", priority)]
     return Delivery(rank, params.get("timeout_ms"), params.get("stream"), params.get("notify", True))
+
+
+def _trimmed_bytes(fit: Fit) -> int:
+    """A trimmed history has tokens of its own, which are not yet the session's."""
+    return 4 * len(fit.base.stem) if fit.dropped_turns else 0
 
 
 class TurnMethods:
@@ -57,6 +62,7 @@ class TurnMethods:
         return self._generator.writer(options, grammar), grammar.weight if grammar else 0
 
     def _hold(self, turn: Turn, prompt: Prompt, max_tokens: int, other_bytes: int) -> None:
+        other_bytes += turn.charge.size
         reply_tokens = min(max_tokens, prompt.window - len(prompt.tokens))
         size = _PROMPT_TOKEN_BYTES * len(prompt.tokens) + _REPLY_TOKEN_BYTES * reply_tokens
         self._services.desk.hold(turn.charge, size + other_bytes)
@@ -75,7 +81,7 @@ class TurnMethods:
         )
         turn.adds_to_history = True
         asked = (Message("user", params["text"]),) if "text" in params else ()
-        latest = LatestTurn(turn.delivery.stream, asked, turn.progress)
+        latest = LatestTurn(turn.delivery.stream, params.get("turn_id"), asked, turn.progress)
 
         def remember_if_cut_short(_: Operation) -> None:
             # Here and not in `_chat`, because an abort can come before any of that has run.
@@ -87,30 +93,35 @@ class TurnMethods:
         return turn
 
     async def _chat(self, turn: Turn, session: Session, params: Params, latest: LatestTurn) -> Result:
-        keeper = self._services.keeper
-        old = await keeper.load(session)
-        turn_id = params.get("turn_id")
+        keeper, origin, turn_id = self._services.keeper, turn.origin, latest.turn_id
+        old = await self._services.usable_history(session, origin)
         if session.receipt and session.receipt.turn_id == turn_id:
+            stored, last = session.receipt.reply, old.messages[-1]
             turn.states.move(State.COMPLETING)
-            turn.say(session.receipt.reply["text"])
-            if old.messages[-1].role == "assistant" and old.messages[-1].text == turn.progress.text:
+            turn.say(stored["text"])
+            if (last.role, last.text, last.tool_calls or []) == (
+                "assistant",
+                stored["text"],
+                stored["tool_calls"],
+            ):
                 session.latest, latest.committed = latest, True
-            return session.receipt.reply
+            return stored
         asked = latest.asked
         if not asked and (not old.messages or old.messages[-1].role == "assistant"):
             raise invalid("text", "is required, unless the history ends with a user's or a tool's message")
         options = reply_options(params, old.preamble)
         window = self._services.window(session)
         room = window.reply_room(options.max_tokens)
-        keeper.make_room(session, old.weight + sum(message.weight for message in asked))
+        keeper.make_room(session, origin, old.weight + sum(message.weight for message in asked))
 
         def prepare() -> tuple[Fit, FreeWriter, int]:
             return window.fit(old, asked, room), *self._writer(options)
 
-        size = self._generator.work_size(options, sum(message.size for message in asked))
-        fit, writer, grammar_bytes = await self._workers.run(size, prepare)
+        asked_bytes = sum(message.size for message in asked)
+        size = self._generator.work_size(options, window.fitting_work(old, asked_bytes, room))
+        fit, writer, grammar_bytes = await self._workers.run(origin, size, prepare)
         prompt = self._prompt(session, fit)
-        self._hold(turn, prompt, options.max_tokens, grammar_bytes)
+        self._hold(turn, prompt, options.max_tokens, grammar_bytes + _trimmed_bytes(fit))
         session.latest = latest
         written = await self._generator.write(turn, prompt, options, writer)
         turn.states.move(State.COMPLETING)
@@ -121,13 +132,16 @@ class TurnMethods:
                 fit.base, (*asked, self._generator.message(turn.progress.text, written))
             )
 
-        history = await self._workers.run(0, extend)
-        await keeper.commit(session, history, session.receipt if turn_id is None else Receipt(turn_id, reply))
+        history = await self._workers.run(
+            origin, extending_work(fit.base, asked_bytes + len(turn.progress.text)), extend
+        )
+        receipt = session.receipt if turn_id is None else Receipt(turn_id, reply)
+        await keeper.commit(session, origin, history, receipt)
         session.latest, latest.committed = latest, True
         session.counters["dropped_turns"] += fit.dropped_turns
         # The next turn is taken to be somewhat longer than this one.
         next_turn_tokens = 2 * (len(fit.prompt) - len(fit.base.stem)) + room
-        self._services.read_ahead.plan(session, history, top_up=True, next_turn_tokens=next_turn_tokens)
+        self._services.read_ahead.plan(session, origin.client, top_up=True, next_turn_tokens=next_turn_tokens)
         return reply
 
     def choose(self, caller: Caller, params: Params) -> Turn:
@@ -143,7 +157,7 @@ class TurnMethods:
         return turn
 
     async def _choose(self, turn: Turn, session: Session, params: Params) -> Result:
-        history = await self._services.keeper.load(session)
+        history = await self._services.usable_history(session, turn.origin)
         options, asked = params["options"], Message("user", params["text"])
         window = self._services.window(session)
 
@@ -151,9 +165,13 @@ class TurnMethods:
             points = self._services.chooser.branch_points(options)
             return window.fit(history, [asked], max(len(point.path) for point in points) + 1), points
 
-        fit, points = await self._workers.run(asked.size + sum(map(len, options)), prepare)
+        sizes = [len(option.encode()) for option in options]
+        size = window.fitting_work(history, asked.size, max(sizes) + 1) + sum(sizes)
+        fit, points = await self._workers.run(turn.origin, size, prepare)
         prompt = self._prompt(session, fit)
-        self._hold(turn, prompt, 1, _PROMPT_TOKEN_BYTES * len(prompt.tokens))
+        self._hold(
+            turn, prompt, 1, _PROMPT_TOKEN_BYTES * len(prompt.tokens) + 4 * sum(sizes) + _trimmed_bytes(fit)
+        )
         probabilities = await self._services.chooser.probabilities(turn, prompt, points, len(options))
         turn.states.move(State.COMPLETING)
         index = max(range(len(options)), key=probabilities.__getitem__)
@@ -174,8 +192,8 @@ class TurnMethods:
         preamble = Preamble(system, self._services.tools(params))
         options = reply_options(params, preamble)
         window = self._services.windows.of(Settings())
-        size = History(preamble, tuple(messages)).size + len(params.get("prompt", "").encode())
-        window.require(0, 0, size)
+        history, prompt_bytes = History(preamble, tuple(messages)), len(params.get("prompt", "").encode())
+        window.require(0, 0, history.size + prompt_bytes)
 
         def prepare() -> tuple[Tokens, FreeWriter, int]:
             vocabulary = self._services.vocabulary
@@ -187,9 +205,9 @@ class TurnMethods:
             return tokens, *self._writer(options)
 
         async def work(turn: Turn) -> Result:
-            tokens, writer, grammar_bytes = await self._workers.run(
-                self._generator.work_size(options, size), prepare
-            )
+            self._services.desk.hold(turn.charge, MESSAGE_BYTES * len(messages))
+            size = self._generator.work_size(options, history.work_size + prompt_bytes)
+            tokens, writer, grammar_bytes = await self._workers.run(turn.origin, size, prepare)
             prompt = Prompt(tokens, window.tokens)
             self._hold(turn, prompt, options.max_tokens, grammar_bytes)
             written = await self._generator.write(turn, prompt, options, writer)
@@ -212,6 +230,9 @@ class TurnMethods:
         vocabulary, text = self._services.vocabulary, params["text"]
 
         def encode() -> Result:
-            return {"tokens": vocabulary.encode(vocabulary.escape(text)).tolist()}
+            # One object for each id, or the list would take forty bytes a token.
+            ids: dict[int, int] = {}
+            return {"tokens": [ids.setdefault(id, id) for id in vocabulary.encode(vocabulary.escape(text))]}
 
-        return at_once(caller, lambda: self._workers.run(len(text), encode))
+        origin = self._services.registry.origin(caller, params)
+        return at_once(caller, lambda: self._workers.run(origin, len(text.encode()), encode))

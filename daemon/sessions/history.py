@@ -1,16 +1,16 @@
 """A conversation's content. Immutable, so a turn that fails has changed nothing, and a fork is free."""
 
 import json
-import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from llmuxd.daemon.memory.weight import weigh
 from llmuxd.daemon.tokens import Tokens, make_tokens
 
-_MESSAGE_OVERHEAD = 400
-# Decoded JSON takes about this many bytes of objects for a byte of text.
-_JSON_EXPANSION = 16
+MESSAGE_BYTES = 320  # of memory, beside its text
+# Rendering and tokenizing a message costs as much as this many bytes of its text.
+_MESSAGE_WORK_BYTES = 64
 
 
 def _json_size(value: object) -> int:
@@ -34,9 +34,7 @@ class Preamble:
 
     @cached_property
     def weight(self) -> int:
-        return sys.getsizeof(self.system) + _JSON_EXPANSION * (
-            _json_size(self.tools) + _json_size(self.schema)
-        )
+        return weigh(self.system) + weigh(self.tools) + weigh(self.schema)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +48,9 @@ class Message:
 
     def __post_init__(self) -> None:
         calls = _json_size(self.tool_calls)
-        held = sys.getsizeof(self.text) + _JSON_EXPANSION * calls + 4 * len(self.tokens or ())
+        held = weigh(self.text) + weigh(self.tool_calls) + 4 * len(self.tokens or ())
         object.__setattr__(self, "size", len(self.text.encode()) + calls)
-        object.__setattr__(self, "weight", _MESSAGE_OVERHEAD + held)
+        object.__setattr__(self, "weight", MESSAGE_BYTES + held)
 
     def to_wire(self) -> dict[str, Any]:
         calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
@@ -76,6 +74,11 @@ class History:
     def weight(self) -> int:
         """Bytes of memory."""
         return self.preamble.weight + sum(message.weight for message in self.messages) + 4 * len(self.stem)
+
+    @property
+    def work_size(self) -> int:
+        """For the text workers: what it takes to work out its tokens from scratch."""
+        return self.size + _MESSAGE_WORK_BYTES * len(self.messages)
 
     def turn_starts(self) -> list[int]:
         """Where each turn begins: a turn is a user's message with all that answers it."""

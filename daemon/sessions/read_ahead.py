@@ -1,13 +1,15 @@
 """Uses idle time to compute what a session's next turn will need. It changes KV, never history."""
 
 import asyncio
-import contextlib
 
+from llmuxd.daemon.memory.buffers import BufferBudget, Use
+from llmuxd.daemon.memory.shares import Client
 from llmuxd.daemon.scheduler.driver import Driver
 from llmuxd.daemon.scheduler.job import Job, Listener, Rank
-from llmuxd.daemon.sessions.history import History
 from llmuxd.daemon.sessions.session import Session
-from llmuxd.daemon.sessions.window import Window, Windows
+from llmuxd.daemon.sessions.window import Windows, trimming_work
+from llmuxd.daemon.tokens import Tokens
+from llmuxd.daemon.turns.operation import Origin
 from llmuxd.daemon.workers import TextWorkers
 from llmuxd.protocol.errors import LlmuxdError
 
@@ -24,22 +26,26 @@ class _Done(Listener):
 
 
 class ReadAhead:
-    def __init__(self, driver: Driver, workers: TextWorkers, windows: Windows) -> None:
+    """It holds no history but the session's own, and whoever unloads that cancels it."""
+
+    def __init__(self, driver: Driver, workers: TextWorkers, windows: Windows, budget: BufferBudget) -> None:
         self._driver = driver
         self._workers = workers
         self._windows = windows
+        self._budget = budget
         self._stopped = False
         self._plans: dict[Session, asyncio.TimerHandle | asyncio.Task[None]] = {}
         self._jobs: dict[Session, Job] = {}
 
-    def plan(self, session: Session, history: History, top_up: bool, next_turn_tokens: int) -> None:
+    def plan(self, session: Session, client: Client, top_up: bool = False, next_turn_tokens: int = 0) -> None:
         """`next_turn_tokens` is the room that the next turn is expected to need."""
 
         def start() -> None:
-            self._plans[session] = asyncio.create_task(self._read(session, history, top_up, next_turn_tokens))
+            self._plans[session] = asyncio.create_task(self._read(session, client, top_up, next_turn_tokens))
 
         self.cancel(session)
-        if not self._stopped:
+        history = session.history
+        if history and (history.preamble or history.messages) and not self._stopped:
             self._plans[session] = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, start)
 
     def stop(self) -> None:
@@ -54,28 +60,36 @@ class ReadAhead:
             # The step under way is left to finish, since the turn that has just come probably needs it.
             self._driver.cancel(job, interrupt=False)
 
-    async def _read(self, session: Session, history: History, top_up: bool, next_turn_tokens: int) -> None:
-        window = self._windows.of(session.settings)
-        await self._compute(session, history, window, top_up=top_up, keeps=True)
-        if (
-            window.may_drop
-            and len(history.turn_starts()) > 1
-            and len(history.stem) + next_turn_tokens > window.tokens
-        ):
-            with contextlib.suppress(LlmuxdError):
-                trimmed = await self._workers.run(None, window.trimmed, history)
-                await self._compute(session, trimmed, window, top_up=False, keeps=False)
+    async def _read(self, session: Session, client: Client, top_up: bool, next_turn_tokens: int) -> None:
+        history, window = session.history, self._windows.of(session.settings)
+        assert history is not None
+        is_urgent = session.settings.priority == "interactive"
+        origin = Origin(client, Rank.INTERACTIVE_READ_AHEAD if is_urgent else Rank.READ_AHEAD)
+
+        async def compute(tokens: Tokens, is_history: bool) -> None:
+            if 0 < len(tokens) < window.tokens:
+                job = Job(session.uid, client.pid, origin.rank, tokens, len(tokens), None)
+                job.owner, job.keeps, job.top_up = session.owner, is_history, top_up and is_history
+                job.system_length = history.system_length
+                await self._run(session, job)
+
+        await compute(history.stem, is_history=True)
+        will_overflow = len(history.stem) + next_turn_tokens > window.tokens
+        if window.may_drop and will_overflow and len(history.turn_starts()) > 1:
+            charge = self._budget.charge(Use.HISTORY, client)
+            try:
+                if charge.try_resize(4 * len(history.stem)):
+                    size = trimming_work(history)
+                    trimmed = (await self._workers.run(origin, size, window.trimmed, history)).stem
+                    await compute(trimmed, is_history=False)
+            except LlmuxdError:
+                pass  # the turn that overflows will be told
+            finally:
+                charge.resize(0)
         del self._plans[session]
 
-    async def _compute(
-        self, session: Session, history: History, window: Window, top_up: bool, keeps: bool
-    ) -> None:
-        if not 0 < len(history.stem) < window.tokens:
-            return
-        rank = Rank.INTERACTIVE_READ_AHEAD if session.settings.priority == "interactive" else Rank.READ_AHEAD
-        done = _Done()
-        job = Job(session.uid, 0, rank, history.stem, len(history.stem), None, done, session.owner, keeps)
-        job.top_up, job.system_length = top_up, history.system_length
+    async def _run(self, session: Session, job: Job) -> None:
+        job.listener = done = _Done()
         self._jobs[session] = job
         self._driver.submit(job)
         await done.event.wait()

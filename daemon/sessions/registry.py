@@ -1,75 +1,80 @@
 """All open sessions: who may see them, how many there may be, and their one way out."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from llmuxd.daemon.memory.buffers import BufferBudget, Charge, Use
+from llmuxd.daemon.memory.buffers import BufferBudget, Use
+from llmuxd.daemon.memory.shares import Client
 from llmuxd.daemon.observe.events import EventLog
+from llmuxd.daemon.scheduler.job import PRIORITIES
 from llmuxd.daemon.sessions.ids import SessionIds
 from llmuxd.daemon.sessions.keeper import Keeper, not_found
-from llmuxd.daemon.sessions.read_ahead import ReadAhead
+from llmuxd.daemon.sessions.places import Places
 from llmuxd.daemon.sessions.session import Session
 from llmuxd.daemon.sessions.transcripts import Record, Settings
-from llmuxd.daemon.turns.operation import Caller, Operation
+from llmuxd.daemon.turns.operation import Caller, Operation, Origin
 from llmuxd.protocol.errors import Code, LlmuxdError
-from llmuxd.protocol.limits import Limits
 
-# Nothing tells when a session will be closed, so this only keeps a retrying client from spinning.
-_RETRY_MS = 1000
+_NO_PID = -1  # the maker of a name that an earlier run stored
 
 
 class Registry:
     def __init__(
         self,
         ids: SessionIds,
-        limits: Limits,
+        places: Places,
         budget: BufferBudget,
         keeper: Keeper,
-        read_ahead: ReadAhead,
         events: EventLog,
     ) -> None:
         self._ids = ids
-        self._limits = limits
+        self._places = places
         self._budget = budget
         self._keeper = keeper
-        self._read_ahead = read_ahead
         self._events = events
         self._sessions: dict[int, Session] = {}
         self._named: dict[tuple[int, str], Session] = {}
-        self._per_client: Counter[int] = Counter()
-        keeper.all_sessions = self.__iter__
 
     def __iter__(self) -> Iterator[Session]:
         return iter(list(self._sessions.values()))
 
     def restore(self, record: Record) -> None:
-        self._add(record.id, record.uid, record.name, record.settings).token_count = record.tokens
+        origin = Origin(Client(record.uid, _NO_PID), PRIORITIES[record.settings.priority])
+        self._add(record.id, origin, record.name, record.settings).token_count = record.tokens
 
     def create(self, caller: Caller, name: str | None, settings: Settings) -> Session:
         if caller.departed and name is None:
             raise LlmuxdError(Code.NOT_FOUND, "the connection that the session would end with is gone")
-        for count, limit, whose in (
-            (len(self._sessions), self._limits.sessions, "the daemon"),
-            (self._per_client[caller.pid], self._limits.sessions_per_client, "this process"),
-        ):
-            if count >= limit:
-                message = f"{whose} has {count} sessions, the most allowed; close one"
-                raise LlmuxdError(Code.BUSY, message, limit=limit, retry_after_ms=_RETRY_MS)
-        session = self._add(self._ids.take(), caller.uid, name, settings)
-        session.opener = caller
-        self._per_client[caller.pid] += 1
+        origin = Origin(caller.client, PRIORITIES[settings.priority])
+        self._places.require(origin, name)
+        session = self._add(self._ids.take(), origin, name, settings)
+        session.opener_pid = caller.pid
+        if not caller.departed:
+            session.opener, session.place = caller, self._places.take_session(origin)
         self._events.add("session opened", session=session.id, uid=caller.uid, pid=caller.pid)
         self.on_idle(session)
         return session
 
-    def _add(self, session_id: int, uid: int, name: str | None, settings: Settings) -> Session:
-        session = self._sessions[session_id] = Session(
-            session_id, uid, name, settings, Charge(self._budget, Use.HISTORY)
-        )
+    def _add(self, session_id: int, origin: Origin, name: str | None, settings: Settings) -> Session:
+        charge = self._budget.charge(Use.HISTORY, origin.client, origin.interactive)
+        session = self._sessions[session_id] = Session(session_id, origin.client.uid, name, settings, charge)
         if name is not None:
-            self._named[uid, name] = session
+            self._named[session.uid, name] = session
+            session.name_places = self._places.take_name(origin, name)
         return session
+
+    def origin(self, caller: Caller, params: Mapping[str, Any]) -> Origin:
+        """A request has the priority that it gives, or else its session's. `params` may be unchecked."""
+        priority, session_id, name = params.get("priority"), params.get("session"), params.get("name")
+        if not (isinstance(priority, str) and priority in PRIORITIES):
+            session = None
+            if isinstance(session_id, int | float):
+                session = self._sessions.get(session_id)  # type: ignore[arg-type]
+            elif isinstance(name, str):
+                session = self.named(caller.uid, name)
+            priority = session.settings.priority if session and session.uid == caller.uid else "normal"
+        return Origin(caller.client, PRIORITIES[priority])
 
     def named(self, uid: int, name: str) -> Session | None:
         return self._named.get((uid, name))
@@ -100,6 +105,13 @@ class Registry:
             if session.opener is caller and session.name is None:
                 session.abort_turns()
                 self.remove(session, "disconnect")
+            elif session.opener is caller:
+                self._release_place(session)
+
+    def _release_place(self, session: Session) -> None:
+        if session.place:
+            session.place.resize(0)
+        session.opener = session.place = None
 
     def remove(self, session: Session, reason: str) -> None:
         if session.closed:
@@ -108,14 +120,12 @@ class Registry:
         del self._sessions[session.id]
         if session.name is not None:
             del self._named[session.uid, session.name]
-        if session.opener:
-            self._per_client[session.opener.pid] -= 1
-            if not self._per_client[session.opener.pid]:
-                del self._per_client[session.opener.pid]
+        self._release_place(session)
+        for place in session.name_places:
+            place.resize(0)
         if session.idle_timer:
             session.idle_timer.cancel()
         for operation in reversed(list(session.operations)):
             operation.refuse(not_found(session.id))
-        self._read_ahead.cancel(session)
         self._keeper.release(session)
         self._events.add("session closed", session=session.id, uid=session.uid, reason=reason)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llmuxd.daemon.kv.owners import Kind, Owner
-from llmuxd.daemon.memory.buffers import Charge
+from llmuxd.daemon.memory.shares import Charge
+from llmuxd.daemon.memory.weight import weigh
 from llmuxd.daemon.sessions.history import History, Message
 from llmuxd.daemon.sessions.states import StateMachine
 from llmuxd.daemon.sessions.transcripts import Receipt, Settings
@@ -15,12 +16,15 @@ from llmuxd.daemon.turns.turn import Progress, Turn
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.status import Failure
 
+_ERROR_CHARS = 300  # an error may quote a schema, and is kept for as long as its session
+
 
 @dataclass(slots=True)
 class LatestTurn:
     """What `keep_chars` needs to know of the session's latest turn."""
 
     stream: int | None
+    turn_id: str | int | None
     asked: tuple[Message, ...]
     progress: Progress
     committed: bool = False
@@ -28,7 +32,7 @@ class LatestTurn:
     @property
     def weight(self) -> int:
         asked = 0 if self.committed else sum(message.weight for message in self.asked)
-        return asked + 4 * (len(self.progress.text) + len(self.progress.tokens))
+        return asked + weigh(self.progress.text) + 4 * len(self.progress.tokens)
 
 
 class Session:
@@ -39,7 +43,10 @@ class Session:
         self.settings = settings
         self.charge = charge
         self.owner = Owner(Kind.SESSION if name is None else Kind.NAMED, id)
-        self.opener: Caller | None = None
+        self.opener: Caller | None = None  # while that connection lasts
+        self.opener_pid: int | None = None
+        self.place: Charge | None = None  # among the sessions, for as long as it has its opener
+        self.name_places: tuple[Charge, ...] = ()
         self.history: History | None = None  # a named session's is loaded when it is needed
         self.token_count = 0
         self.receipt: Receipt | None = None
@@ -92,7 +99,7 @@ class Session:
     def _count(self, turn: Turn) -> None:
         answer, progress = turn.answer, turn.progress
         if isinstance(answer, LlmuxdError):
-            self.last_error = {"code": answer.code, "message": answer.message}
+            self.last_error = {"code": answer.code, "message": answer.message[:_ERROR_CHARS]}
             self.counters["failed_turns"] += 1
         elif answer and answer.get("finish") == "aborted":
             self.counters["aborted_turns"] += 1

@@ -10,12 +10,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llmuxd.daemon.scheduler.job import PRIORITIES
 from llmuxd.daemon.sessions.history import History, Message, Preamble
+from llmuxd.daemon.sessions.spare_space import SpareSpace
 from llmuxd.daemon.state_dir import open_private
 from llmuxd.daemon.tokens import make_tokens
 from llmuxd.protocol.errors import Code, LlmuxdError
+from llmuxd.protocol.limits import Limits
 
 FORMAT_VERSION = 1
+# Deleting journals a transcript's pages and those that move into their place. A page can be mostly empty.
+_SPARE_BYTES = 12 * Limits.history_bytes
 _HEADER = struct.Struct(">60xi")  # a database file, up to its user_version
 # A rollback journal, unlike a write-ahead log, keeps no copy of erased text.
 _PRAGMAS = """
@@ -53,6 +58,11 @@ class Receipt(NamedTuple):
     turn_id: str | int
     reply: dict[str, Any]
 
+    def cut_to(self, text: str) -> "Receipt":
+        """A retry must not be told to make a call that the history no longer holds."""
+        cut = {"text": text, "finish": "aborted", "tool_calls": [], "adjusted": []}
+        return Receipt(self.turn_id, self.reply | cut)
+
 
 class Record(NamedTuple):
     id: int
@@ -63,9 +73,7 @@ class Record(NamedTuple):
 
 
 class Transcript(NamedTuple):
-    preamble: Preamble
-    messages: list[Message]
-    first: int
+    history: History  # without its tokens
     receipt: Receipt | None
 
 
@@ -79,9 +87,18 @@ def _from_json(text: str | None) -> Any:
 
 def _settings(text: str) -> Settings:
     try:
-        return Settings(**json.loads(text))
+        settings = Settings(**json.loads(text))
+        return settings if settings.priority in PRIORITIES else Settings()
     except (ValueError, TypeError):
         return Settings()  # one damaged row must not cost every session
+
+
+def _receipt(text: str | None) -> Receipt | None:
+    if not text:
+        return None
+    turn_id, reply = json.loads(text)
+    # An earlier release may have stored it without this field.
+    return Receipt(turn_id, {"adjusted": []} | reply)
 
 
 def _newer_format(path: Path) -> str | None:
@@ -101,6 +118,7 @@ class TranscriptStore:
     def __init__(self, path: Path, model: bytes) -> None:
         self._path = path
         self._model = model
+        self._spare = SpareSpace(path.with_suffix(".spare"), _SPARE_BYTES)
         self._db: sqlite3.Connection | None = None
         self._may_connect = self._is_writable = False
         self.problem = "the state directory cannot be used"
@@ -141,6 +159,7 @@ class TranscriptStore:
         if self._db:
             self._db.close()
         self._db, self._is_writable = db, is_writable
+        self._spare.top_up()
         return db
 
     @contextlib.contextmanager
@@ -166,12 +185,9 @@ class TranscriptStore:
             query = "SELECT number, role, text, tool_calls, tokens, model FROM messages"
             query += " WHERE session = ? ORDER BY number"
             rows = db.execute(query, (session,)).fetchall()
-            return Transcript(
-                Preamble(system, _from_json(tools), _from_json(schema)),
-                [self._message(*row[1:]) for row in rows],
-                rows[0][0] if rows else 0,
-                Receipt(*_from_json(receipt)) if receipt else None,
-            )
+            preamble = Preamble(system, _from_json(tools), _from_json(schema))
+            messages = tuple(self._message(*row[1:]) for row in rows)
+            return Transcript(History(preamble, messages, rows[0][0] if rows else 0), _receipt(receipt))
 
     def _message(
         self, role: str, text: str, calls: str | None, packed: bytes | None, model: bytes | None
@@ -217,6 +233,17 @@ class TranscriptStore:
                 db.execute("INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?)", (record.id, number, *fields))
 
     def delete(self, session: int) -> None:
+        try:
+            self._delete(session)
+            self._spare.top_up()
+        except LlmuxdError:
+            # Not only "full": a disk with no room can also fail a sync, or the creation of the journal.
+            if not self._spare.is_needed:
+                raise
+            with self._spare.lent():
+                self._delete(session)
+
+    def _delete(self, session: int) -> None:
         with self._transaction() as db:
             db.execute("DELETE FROM messages WHERE session = ?", (session,))
             db.execute("DELETE FROM preambles WHERE session = ?", (session,))

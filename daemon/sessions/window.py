@@ -11,6 +11,20 @@ from llmuxd.daemon.sessions.transcripts import Settings
 from llmuxd.daemon.tokens import Tokens
 from llmuxd.protocol.errors import Code, LlmuxdError
 
+# Text that was tokenized before is rendered again only in part, and its tokens are cached.
+_KNOWN_TEXT_DIVISOR = 8
+_TRIM_PASSES = 4  # over the whole history, to find where to cut it
+_TEMPLATE_TOKENS = 32  # more than a template puts round a message
+
+
+def extending_work(history: History, added_bytes: int) -> int:
+    """For the text workers: what it takes to add to a history that has room."""
+    return added_bytes + history.size // _KNOWN_TEXT_DIVISOR
+
+
+def trimming_work(history: History) -> int:
+    return _TRIM_PASSES * history.work_size
+
 
 class Fit(NamedTuple):
     base: History  # what remains before the new messages
@@ -42,6 +56,12 @@ class Window:
             message = f"{size} bytes of text do not fit the history limit of {self.history_bytes}"
             return LlmuxdError(Code.CONTEXT_OVERFLOW, message, asked=size, limit=self.history_bytes)
         return None
+
+    def fitting_work(self, history: History, added_bytes: int, room: int) -> int:
+        """For the text workers: what `fit` may take. A token is at least a byte."""
+        most_tokens = len(history.stem) + added_bytes + _TEMPLATE_TOKENS
+        may_overflow = most_tokens + room > self.tokens or history.size + added_bytes > self.history_bytes
+        return extending_work(history, added_bytes) + (trimming_work(history) if may_overflow else 0)
 
     def fit(self, history: History, added: Sequence[Message], room: int) -> Fit:
         added_size = sum(message.size for message in added)

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmuxd.daemon.faults import log_fault
+from llmuxd.daemon.memory.shares import Client
+from llmuxd.daemon.scheduler.job import Rank
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 Result = dict[str, Any]
@@ -19,16 +21,34 @@ def as_error(error: BaseException) -> LlmuxdError:
     return LlmuxdError(code, f"the daemon failed with {type(error).__name__}; its log has the place")
 
 
+class Origin(NamedTuple):
+    """Whose work it is, and how urgent: what its shares and its place in a queue go by."""
+
+    client: Client
+    rank: Rank
+
+    @property
+    def interactive(self) -> bool:
+        return self.rank is Rank.INTERACTIVE
+
+
 class Caller:
     """Whoever sent a request: a connection, or the serial console."""
 
     def __init__(self, uid: int, pid: int, is_operator: bool) -> None:
-        self.uid = uid
-        self.pid = pid
+        self.client = Client(uid, pid)
         self.is_operator = is_operator
         self.congested = False  # it is not reading its output
         self.departed = False
         self.operations: set[Operation] = set()
+
+    @property
+    def uid(self) -> int:
+        return self.client.uid
+
+    @property
+    def pid(self) -> int:
+        return self.client.pid
 
     def notify(self, event: str, fields: dict[str, Any]) -> None: ...
 

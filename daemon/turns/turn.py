@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmuxd.daemon.memory.buffers import Charge
+from llmuxd.daemon.memory.shares import Charge
 from llmuxd.daemon.scheduler.driver import Driver
 from llmuxd.daemon.scheduler.job import Job, Listener, Rank
 from llmuxd.daemon.sessions.states import State, StateMachine
 from llmuxd.daemon.tokens import Tokens, make_tokens
-from llmuxd.daemon.turns.operation import Answer, Caller, Operation, Result
+from llmuxd.daemon.turns.operation import Answer, Caller, Operation, Origin, Result
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 
@@ -60,6 +60,7 @@ class Turn(Operation):
         super().__init__(caller, lambda: work(self))
         self._driver = driver
         self.delivery = delivery
+        self.origin = Origin(caller.client, delivery.rank)
         self.charge = charge
         self.clock = asyncio.get_running_loop().time
         self.moments = Moments(self.clock())
@@ -155,6 +156,7 @@ class Turn(Operation):
             "text": progress.text,
             "finish": finish,
             "tool_calls": [],
+            "adjusted": [],
             "dropped_turns": 0,
             "usage": {
                 "prompt_tokens": progress.prompt_tokens,

@@ -128,6 +128,23 @@ def test_a_full_disk_fails_durable_turns_alone_and_they_resume_with_space(disk, 
     assert history_after_a_kill(on_disk, lambda: disk.inside(on_disk.start), "diary") == history
 
 
+def test_closing_works_on_a_full_disk_and_frees_space_each_time(disk, start_daemon, tiny_model):
+    options = {"state_dir": disk.path / "state", "kv_disk_bytes": 0, "context": 8192}
+    daemon = disk.inside(lambda: start_daemon(tiny_model(), **options))
+    with daemon.client() as client:
+        sessions = [client.open("x" * 7000, name=f"diary {number}") for number in range(4)]
+        for session in sessions[:3]:
+            disk.leave_free(0)
+            session.close()
+            assert disk.inside(lambda: shutil.disk_usage(disk.path).free) > 0
+    disk.leave_free(0)
+    daemon.kill()
+    disk.inside(daemon.start)
+    with daemon.client() as client:
+        assert [info["name"] for info in client.sessions()] == ["diary 3"]
+        client.open(name="diary 3").close()
+
+
 def test_the_daemon_stops_and_starts_on_a_full_disk(disk, on_disk):
     with on_disk.client() as client:
         diary = client.open(name="diary")

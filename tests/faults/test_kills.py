@@ -100,7 +100,7 @@ def test_every_acknowledged_change_survives_kills(start_cramped):
         daemon.start()
     with daemon.client() as client:
         check_survivors(client)
-        assert "internal" not in client.status()["scheduler"]["turns"]
+        assert client.status()["scheduler"]["turns"]["internal"] == 0
     assert ids == sorted(set(ids))
     assert "unavailable" not in daemon.log()
     turns = sum(writer.acknowledged for writer in writers)

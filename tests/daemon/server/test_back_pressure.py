@@ -1,6 +1,7 @@
 """A client that stops reading, or stops in mid-message, holds up only itself."""
 
 import contextlib
+from collections import Counter
 
 import msgpack
 
@@ -46,7 +47,7 @@ def test_a_reader_that_makes_no_progress_is_dropped(connect):
     stalled.send("generate", **LONG_REPLY)
     wait_until(lambda: not any(held_by(wire).values()))
     assert connections(wire) == 1
-    assert wire.call("status")["scheduler"]["turns"] == {"aborted": 1}
+    assert +Counter(wire.call("status")["scheduler"]["turns"]) == {"aborted": 1}
 
 
 def test_a_client_that_asks_without_reading_is_not_read_and_loses_no_answer(tiny, wire):
@@ -86,7 +87,7 @@ def test_many_unfinished_messages_stay_within_the_buffers_and_hold_up_no_turn(co
         client.socket.setblocking(False)
         with contextlib.suppress(BlockingIOError):
             client.socket.send(msgpack.packb([0, 1, "tokenize", [{"text": "x" * size}]])[:-1])
-    wait_until(lambda: held_by(wire)["bytes"] > 4 * MIB)
+    wait_until(lambda: held_by(wire)["bytes"] > 3 * MIB)
     assert wire.chat(wire.open(), "hello")
     wire.socket.settimeout(10)
     assert len(wire.call("tokenize", text="x" * 128 * KIB)["tokens"]) == 128 * KIB

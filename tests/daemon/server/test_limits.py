@@ -136,7 +136,7 @@ def test_waiting_turns_are_bounded_by_the_buffers(connect):
     _, wire = connect(**SMALL_BUFFERS)
     session = wire.open()
     start_unending(wire, session)
-    ids = wire.send_together(*[chat_request(session, "x" * 60_000)] * 4)
+    ids = wire.send_together(*[chat_request(session, "🌡" + "x" * 60_000)] * 4)
     assert_busy(wire.error(ids[-1]), MIB)
     assert held_by(wire)["bytes"] <= MIB
     wire.call("session.close", session=session)
@@ -149,9 +149,11 @@ def test_an_operator_can_still_look_when_the_buffers_are_full(connect):
     stalled = [Wire(daemon.socket) for _ in range(6)]
     for client in stalled:
         client.send_together(*[("session.history", {"session": session})] * 90)
-    wait_until(lambda: held_by(wire)["bytes"] > MIB - 7000)
+    wait_until(lambda: held_by(wire)["bytes"] > 0.75 * MIB)
+    wait_until(lambda: wire.response(wire.send("session.history", session=session))[0])
     assert_busy(wire.refusal("session.history", session=session), MIB)
-    assert all(wire.call(method) for method in ("metrics", "diagnostics", "session.list"))
+    operator = Wire(daemon.socket, uid=os.geteuid())
+    assert all(operator.call(method) for method in ("metrics", "diagnostics", "session.list"))
 
 
 def test_histories_are_bounded_by_the_buffers_and_leave_room_for_turns(connect):

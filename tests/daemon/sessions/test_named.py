@@ -1,5 +1,8 @@
 """Named sessions: resuming, retrying and restarting."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
 from llmuxd.tools.soak.tiny_models import write_tiny_model
@@ -164,3 +167,14 @@ def test_erased_text_is_gone_from_the_files(connect):
     wire.chat(trimmed, "x" * 160)
     assert [text for text in (*erased, "never-stored") if is_stored(text)] == []
     assert not any(path.stat().st_mode & 0o077 for path in (daemon.state_dir, *daemon.state_dir.rglob("*")))
+
+
+def test_a_reply_stored_without_adjusted_is_repeated_with_it(connect):
+    daemon, wire = connect()
+    session = wire.open(name="diary")
+    reply = wire.chat(session, "hello", turn_id=1)
+    daemon.kill()
+    with contextlib.closing(sqlite3.connect(daemon.state_dir / "sessions.db")) as db, db:
+        db.execute("UPDATE sessions SET receipt = json_remove(receipt, '$[1].adjusted')")
+    assert restart(daemon).chat(session, "hello", turn_id=1) == reply
+    assert reply["adjusted"] == []

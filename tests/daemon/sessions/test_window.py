@@ -103,3 +103,14 @@ def test_an_appended_result_pushes_out_earlier_turns_but_never_its_own_question(
     assert wire.history(session) == [*last_turn, ("tool", "x" * 200)]
     error = wire.refusal("session.append", session=session, role="tool", text="x" * 200)
     assert error["code"] == "context_overflow"
+
+
+def test_every_appended_page_is_in_the_history_or_counted_as_dropped(wire):
+    session, dropped = wire.open(system="rules", window=1000), 0
+    for page in range(20):
+        result = wire.call("session.append", session=session, role="user", text=f"{page} " + "x" * 200)
+        dropped += result["dropped_turns"]
+        info = wire.info(session)
+        assert (info["dropped_turns"], info["tokens"]) == (dropped, result["tokens"])
+        assert [int(text[:2]) for _, text in wire.history(session)[1:]] == list(range(dropped, page + 1))
+    assert dropped > 10

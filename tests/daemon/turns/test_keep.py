@@ -101,12 +101,40 @@ def test_a_choice_in_between_is_no_obstacle_but_an_edit_is(wire, session):
     assert wire.history(session)[-1] == ("user", "later")
 
 
-def test_a_reply_that_is_kept_whole_keeps_its_tool_calls(wire):
+@pytest.fixture
+def tool_session(wire):
     function = WEATHER_TOOL["function"] | {"parameters": {"type": "object", "properties": {}}}
-    session = wire.open(tools=[{"type": "function", "function": function}])
-    reply = wire.chat(session, "go", stream=1, tool_choice="required", max_tokens=100)
-    keep(wire, session, keep_chars=100)
-    assert wire.call("session.history", session=session)["messages"][-1]["tool_calls"] == reply["tool_calls"]
+    return wire.open(name="tools", tools=[{"type": "function", "function": function}])
+
+
+def call_tool(wire, session, **options):
+    reply = wire.chat(session, "go", stream=1, tool_choice="required", max_tokens=100, **options)
+    return reply, wire.call("session.history", session=session)["messages"][-1]
+
+
+def test_a_reply_that_is_kept_whole_keeps_its_tool_calls(wire, tool_session):
+    reply, last = call_tool(wire, tool_session)
+    keep(wire, tool_session, keep_chars=100)
+    assert wire.call("session.history", session=tool_session)["messages"][-1] == last
+    assert last["tool_calls"] == reply["tool_calls"]
+
+
+@pytest.mark.parametrize("amount", ["keep_chars", "keep_bytes"])
+def test_keeping_nothing_of_a_call_keeps_no_call_even_for_a_retry(wire, tool_session, amount):
+    assert call_tool(wire, tool_session, turn_id=7)[0]["tool_calls"]
+    tokens = wire.info(tool_session)["tokens"]
+    assert keep(wire, tool_session, **{amount: 0})["kept"]
+    assert wire.info(tool_session)["tokens"] < tokens
+    retried, last = call_tool(wire, tool_session, turn_id=7)
+    assert last == {"role": "assistant", "text": ""}
+    assert (retried["text"], retried["tool_calls"], retried["finish"]) == ("", [], "aborted")
+
+
+def test_cutting_a_later_turn_leaves_an_earlier_ones_receipt(wire, tool_session):
+    reply, _ = call_tool(wire, tool_session, turn_id=7)
+    call_tool(wire, tool_session)
+    keep(wire, tool_session, keep_chars=0)
+    assert call_tool(wire, tool_session, turn_id=7)[0] == reply
 
 
 def test_what_was_kept_survives_a_kill_and_a_retried_turn_can_be_cut(connect):
