@@ -1,57 +1,92 @@
-"""Takes the benchmark's own daemon to all of its limits at once."""
+"""Peak memory with each limit filled in turn and with all at once, and how a quiet app fares meanwhile."""
 
+import argparse
 import contextlib
-import socket
-import time
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from llmuxd.protocol.client import Stream
-from llmuxd.protocol.codec import encode_request
+from llmuxd.daemon.config import byte_size
+from llmuxd.protocol.client import Client
 from llmuxd.protocol.errors import LlmuxdError
+from llmuxd.protocol.limits import MIB
+from llmuxd.protocol.shapes import Priority
+from llmuxd.tools.bench.greedy import KINDS, greedy_app
 from llmuxd.tools.bench.own_daemon import OwnDaemon
 from llmuxd.tools.bench.rig import SYSTEM, Rig
-from llmuxd.tools.bench.schemas import wide_schema
+
+# Caches first, then bytes, then counts, which would have the rest refused.
+_TOGETHER = (
+    *("tokenizing", "named histories", "histories", "tools", "unfinished input", "schemas", "huge turns"),
+    *("unread output", "appends", "long turns", "short turns", "largest messages"),
+    *("names", "sessions", "connections"),
+)
+_ALL = "all together"
+_QUIET_TIMEOUT_MS = 60_000
+
+
+@contextlib.contextmanager
+def _filled(daemon: OwnDaemon, kinds: Sequence[str], emoji: bool) -> Iterator[str]:
+    """Gives what was reached."""
+    with contextlib.ExitStack() as apps:
+        for kind in kinds:
+            apps.enter_context(greedy_app(daemon.socket, kind, "background", emoji))
+        status = daemon.client.status()
+        yield (
+            f"{status['sessions']['open']} sessions, {status['sessions']['connections']} connections, "
+            f"{status['scheduler']['waiting']} turns waiting, "
+            f"{status['memory']['buffered_bytes'] / MIB:.1f} MiB buffered"
+        )
 
 
 def fill_every_limit(daemon: OwnDaemon, rig: Rig) -> str:
-    """Returns what was reached. Counts are filled before bytes, which would have the rest refused."""
-    limits = daemon.hello["limits"]
-    unread_answers = encode_request(0, "session.list", {}) * 64
-    unfinished = encode_request(0, "tokenize", {"text": "x" * (limits["message_bytes"] - 64)})[:-1]
-    with contextlib.ExitStack() as held:
-        connections = [
-            held.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(limits["connections"])
-        ]
-        for connection in connections:
-            connection.connect(str(daemon.socket))
-            connection.settimeout(0.02)
-        for stream in _fill_sessions(daemon, rig):
-            held.enter_context(stream)
-        counts = daemon.client.status()
-        for number, connection in enumerate(connections):
-            with contextlib.suppress(OSError):  # refused, or no longer read
-                connection.sendall(unread_answers if number % 4 == 0 else unfinished)
-        time.sleep(rig.size(5, 1))
-        buffered_mib = daemon.client.status()["memory"]["buffered_bytes"] >> 20
-    return (
-        f"{counts['sessions']['open']} sessions, {counts['sessions']['connections']} connections, "
-        f"{counts['scheduler']['waiting']} turns waiting, {buffered_mib} MiB buffered"
+    """Returns what was reached."""
+    kinds = ("histories", "long turns", "sessions") if rig.quick else _TOGETHER
+    with _filled(daemon, kinds, emoji=True) as reached:
+        return reached
+
+
+def _quiet_turn(daemon: OwnDaemon, priority: Priority) -> str:
+    try:
+        with Client(daemon.socket) as client:
+            client.open(SYSTEM, priority=priority).chat("Hello.", max_tokens=4, timeout_ms=_QUIET_TIMEOUT_MS)
+    except LlmuxdError as error:
+        return error.code
+    return "served"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m llmuxd.tools.bench.fill_limits", description=__doc__)
+    add = parser.add_argument
+    add("--model", type=Path, required=True, metavar="FILE")
+    add("--memory", type=byte_size, required=True, metavar="SIZE")
+    add("--threads", type=int, default=1)
+    add("--apps", type=int, default=3, help="greedy processes for each limit that is filled alone")
+    add("--only", nargs="+", choices=[*KINDS, _ALL], default=[*KINDS, _ALL], metavar="ROW")
+    add("--text", nargs="+", choices=["ascii", "emoji"], default=["ascii", "emoji"])
+    args = parser.parse_args()
+    options = {"model": args.model, "memory": args.memory, "threads": args.threads}
+    print(
+        "| filled | text | peak MiB | plan MiB | quiet app: normal, interactive | reached |\n"
+        + "|---" * 6
+        + "|"
     )
+    highest = 0
+    # Not the temporary directory, which is often in memory.
+    with tempfile.TemporaryDirectory(dir=".") as work:
+        for row, text in ((row, text) for row in args.only for text in args.text):
+            kinds = _TOGETHER if row == _ALL else [row] * args.apps
+            with OwnDaemon(Path(work), options) as daemon, _filled(daemon, kinds, text == "emoji") as reached:
+                quiet = f"{_quiet_turn(daemon, 'normal')}, {_quiet_turn(daemon, 'interactive')}"
+                peak, plan = daemon.peak_bytes(), sum(daemon.client.status()["memory"]["plan"].values())
+            print(
+                f"| {row} | {text} | {peak / MIB:.1f} | {plan / MIB:.1f} | {quiet} | {reached} |", flush=True
+            )
+            highest = max(highest, peak)
+    print(f"\nThe highest peak is {highest / MIB:.1f} of {args.memory / MIB:.0f} MiB.")
+    return int(highest > args.memory)
 
 
-def _fill_sessions(daemon: OwnDaemon, rig: Rig) -> list[Stream]:
-    """Every session there can be, with long histories and turns waiting, some under the largest schemas."""
-    prose, limits = rig.prose("limits"), daemon.hello["limits"]
-    sessions = []
-    with contextlib.suppress(LlmuxdError):  # until it is refused
-        while True:
-            sessions.append(daemon.client.open(SYSTEM))
-    text = prose.passage(daemon.hello["context"] // 2)
-    for number, session in enumerate(sessions):
-        with contextlib.suppress(LlmuxdError):
-            session.append("user", f"{number} {text}")
-    schemas = [wide_schema(f"field{number}", limits["schema_bytes"] * 9 // 10) for number in range(8)]
-    return [
-        session.stream(prose.question(), json_schema=schemas.pop() if schemas else None)
-        for _ in range(limits["waiting_turns_per_session"] + 1)
-        for session in sessions
-    ]
+if __name__ == "__main__":
+    sys.exit(main())
