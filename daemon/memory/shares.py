@@ -65,7 +65,7 @@ class Shares:
         self.per_process = capacity if per_process is None else per_process
         self.used = 0
         self._interactive_reserve = interactive_reserve
-        self._reserve = _default_reserve(capacity - interactive_reserve) if reserve is None else reserve
+        self._reserve = default_reserve(capacity - interactive_reserve) if reserve is None else reserve
         # More than the interactive reserve, whose use comes out of it, but leaving half to quiet processes.
         self._user_reserve = min(self._reserve // 2, max(self._reserve // 4, interactive_reserve + 1))
         # By client and by uid. Only those that hold something have an entry.
@@ -117,7 +117,7 @@ class Shares:
         return daemon, user, min(process, self.per_process - self._held[client])
 
 
-def _default_reserve(capacity: int) -> int:
+def default_reserve(capacity: int) -> int:
     return capacity // _RESERVE_DIVISOR if capacity >= _LEAST_DIVISIBLE else 0
 
 
@@ -125,7 +125,7 @@ def promising(capacity: int, per_process: int) -> Shares:
     """Shares whose reserves give way, as far as they must for one process alone to reach `per_process`."""
     spare = max(0, capacity - per_process)
     interactive = min(spare // 2, capacity // _INTERACTIVE_DIVISOR)
-    reserve = min(spare - interactive, _default_reserve(capacity - interactive))
+    reserve = min(spare - interactive, default_reserve(capacity - interactive))
     return Shares(capacity, per_process=per_process, reserve=reserve, interactive_reserve=interactive)
 
 
