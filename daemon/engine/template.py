@@ -68,6 +68,9 @@ class ChatTemplate:
             raise StartupError(f"the chat template does not show the user's text; {_OVERRIDE_HINT}")
         user = _entry("user", "hello")
         self._takes_system = self._shows("probe", [_entry("system", "probe"), user])
+        second = [_entry("system", "rules"), _entry("system", "probe"), user]
+        later = [user, _entry("assistant", "hi"), _entry("system", "probe"), user]
+        self._takes_more_systems = self._shows("probe", second) and self._shows("probe", later)
         self._takes_repeats = self._shows("probe", [user, _entry("user", "probe")])
         tool = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
         self.takes_tools = self._shows("probe", [user], [tool]) and "<tool_call>" in source
@@ -91,16 +94,20 @@ class ChatTemplate:
 
     def render(self, entries: list[Entry], tools: list[Entry] | None, prompt_reply: bool) -> str:
         """The conversation as the model expects it, ending where its reply begins if `prompt_reply`."""
-        if not (self._takes_system and self._takes_repeats):
-            entries = self._fold(entries)
-        return self._run(entries, tools, prompt_reply)
+        return self._run(self._fold(entries), tools, prompt_reply)
 
     def _fold(self, entries: list[Entry]) -> list[Entry]:
-        """Joins what the template cannot show apart: a system prompt, or two messages from one speaker."""
+        """Joins what the template cannot show apart: system messages, or two messages from one speaker."""
         folded: list[Entry] = []
         for entry in entries:
-            role = "user" if entry["role"] == "system" and not self._takes_system else entry["role"]
-            if folded and folded[-1]["role"] == role != "tool":
+            role = entry["role"]
+            previous = folded[-1]["role"] if folded else None
+            if role == "system" and not (self._takes_system and self._takes_more_systems):
+                role = "system" if self._takes_system and previous in (None, "system") else "user"
+                must_join = role == "system" or not self._takes_repeats
+            else:
+                must_join = role != "tool" and not (self._takes_system and self._takes_repeats)
+            if must_join and role == previous:
                 folded[-1]["content"] += "\n\n" + entry["content"]
             else:
                 folded.append(entry | {"role": role})

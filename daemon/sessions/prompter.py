@@ -26,6 +26,10 @@ _PROBE_MESSAGES = [
 Render = Callable[[Preamble, Sequence[Message]], Tokens]
 
 
+def _has_user(messages: Sequence[Message]) -> bool:
+    return any(message.role == "user" for message in messages)
+
+
 class Prompter:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
         self._template = template
@@ -49,6 +53,10 @@ class Prompter:
 
     def prompt(self, history: History, added: Sequence[Message]) -> Tokens:
         """The tokens after which the model writes its reply to `added`."""
+        messages = (*history.messages, *added)
+        # Some templates refuse a conversation that lacks a user's message, as one does until its first turn.
+        if not _has_user(messages):
+            added = (*added, Message("user", ""))
         return self._splice(history, added, self.whole_prompt)
 
     def whole_prompt(self, preamble: Preamble, messages: Sequence[Message]) -> Tokens:
@@ -57,9 +65,9 @@ class Prompter:
         raise LlmuxdError(Code.INVALID_REQUEST, "the text is empty, so the model has nothing to reply to")
 
     def _stem(self, preamble: Preamble, messages: Sequence[Message]) -> Tokens:
-        if messages and messages[-1].role != "assistant":
+        if _has_user(messages) and messages[-1].role != "assistant":
             return self._tokenize(self._render(preamble, messages, prompt_reply=False), messages)
-        role = "tool" if messages and messages[-1].tool_calls else "user"
+        role = "tool" if _has_user(messages) and messages[-1].tool_calls else "user"
         text = self._render(preamble, messages, prompt_reply=False, next_role=role)
         # A trailing space would join the next word's token.
         return self._tokenize(text.partition(_NEXT_TEXT)[0].rstrip(" "), messages)
