@@ -3,12 +3,17 @@
 import ctypes
 import hashlib
 import os
+import re
 import zlib
 from pathlib import Path
 
 from llmuxd.daemon.engine.binding import error_lines, llama
 from llmuxd.daemon.startup_error import StartupError
 from llmuxd.protocol.limits import KIB
+
+_SHARD_NAME = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", re.DOTALL)
+# The engine reads these from the environment, and computes or lays out KV differently for them.
+_KV_VARIABLES = ("LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM_ROUTING")
 
 
 class Model:
@@ -45,6 +50,20 @@ class Model:
         source: bytes | None = llama.llama_model_chat_template(self.handle, ctypes.c_char_p(None))
         return source.decode(errors="replace") if source else None
 
+    def kv_variant(self, cells: int) -> str:
+        """What decides its KV in a pool of `cells` tokens, besides its files, KV type and engine."""
+        variant = "".join(f" {name}={os.environ[name]}" for name in _KV_VARIABLES if name in os.environ)
+        # LongRoPE turns keys by other angles once the whole pool is longer than this.
+        short = self._metadata(
+            f"{self._metadata('general.architecture')}.rope.scaling.original_context_length"
+        )
+        return variant + (" long" if short and cells > int(short) else "")
+
+    def _metadata(self, key: str) -> str:
+        value = ctypes.create_string_buffer(128)
+        llama.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
+        return value.value.decode(errors="replace")
+
     def close(self) -> None:
         llama.llama_model_free(self.handle)
 
@@ -63,8 +82,17 @@ def fingerprint(path: Path) -> bytes:
     """Identifies a model by its whole content: a fine-tune can share its name, size and header."""
     digest = hashlib.blake2b(digest_size=16)
     buffer = memoryview(bytearray(256 * KIB))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            # A checksum for each piece: a cryptographic hash of every byte takes a board ten seconds.
-            digest.update(zlib.crc32(buffer[:count]).to_bytes(4, "little"))
+    for shard in _shards(path):
+        with shard.open("rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                # A checksum for each piece: a cryptographic hash of every byte takes a board ten seconds.
+                digest.update(zlib.crc32(buffer[:count]).to_bytes(4, "little"))
     return digest.digest()
+
+
+def _shards(path: Path) -> list[Path]:
+    """The engine is given the first file of a split model, and finds the others by its name."""
+    if not (name := _SHARD_NAME.fullmatch(path.name)):
+        return [path]
+    others = (path.with_name(f"{name[1]}{number:05}{name[2]}") for number in range(2, int(name[3]) + 1))
+    return [path, *filter(Path.exists, others)]
