@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol
 
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.exchange import Call
-from llmuxd.protocol.shapes import Choice, Reply
+from llmuxd.protocol.shapes import Appended, Choice, Reply
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,7 +59,13 @@ def _nothing(result: Any) -> None:
 
 
 def _reply(result: dict[str, Any]) -> Reply:
-    return Reply._make(result[field] for field in Reply._fields)
+    return Reply(**{field: result[field] for field in Reply._fields if field in result})
+
+
+def _appended(result: dict[str, Any]) -> Appended:
+    tokens = Appended(result["tokens"])
+    tokens.dropped_turns = result["dropped_turns"]
+    return tokens
 
 
 def _choice(result: dict[str, Any]) -> Choice:
@@ -150,9 +156,9 @@ class SessionOperations:
         return self._chat_call(text, options)
 
     @operation
-    def append(self, role: str, text: str) -> Call[int]:
-        """Adds a message without asking for a reply, and returns the session's token count."""
-        return request("session.append", itemgetter("tokens"), session=self.id, role=role, text=text)
+    def append(self, role: str, text: str) -> Call[Appended]:
+        """Adds a message without asking for a reply. The result is the token count, with `dropped_turns`."""
+        return request("session.append", _appended, session=self.id, role=role, text=text)
 
     @operation
     def choose(self, text: str, options: Sequence[str], **settings: Unpack[ChooseOptions]) -> Call[Choice]:

@@ -41,6 +41,13 @@ class Reply(NamedTuple):
     dropped_turns: int
     usage: Usage
     timing: Timing
+    adjusted: Sequence[str] = ()  # JSON pointers of the numbers that were moved to the nearest allowed one
+
+
+class Appended(int):
+    """The session's token count, which also says how many old turns left the window to make room."""
+
+    dropped_turns: int = 0
 
 
 class Choice(NamedTuple):
@@ -76,6 +83,18 @@ class ChooseOptions(TypedDict, total=False):
     timeout_ms: int | None
 
 
+class NamedTool(TypedDict):
+    name: str
+
+
+class _ToolNames(TypedDict):
+    names: Sequence[str]
+
+
+class ToolSubset(_ToolNames, total=False):
+    required: bool
+
+
 class TurnOptions(ChooseOptions, total=False):
     max_tokens: int | None
     temperature: float | None
@@ -83,11 +102,14 @@ class TurnOptions(ChooseOptions, total=False):
     top_p: float | None
     min_p: float | None
     repeat_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
     seed: int | None
     stop: Sequence[str] | None
     json_schema: dict[str, Any] | None
     grammar: str | None
-    tool_choice: Literal["auto", "required", "none"] | None
+    tool_choice: Literal["auto", "required", "none"] | NamedTool | ToolSubset | None
+    parallel_tool_calls: bool | None
 
 
 class ChatOptions(TurnOptions, total=False):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import Daemon
-from support.models import smol_model_path
+from support.models import granite_model_path, smol_model_path
 
 # A run started in the background ignores SIGINT, and so would every program that a test sends Ctrl-C to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -67,3 +67,10 @@ def daemon(smol_model):
     """One daemon on the 135M model, shared by the tests that do it no harm."""
     with daemon_factory() as start:
         yield start(smol_model, memory="320M")
+
+
+@pytest.fixture(scope="module")
+def granite_daemon():
+    """The default model as a board runs it."""
+    with daemon_factory() as start:
+        yield start(granite_model_path(), memory="400M")

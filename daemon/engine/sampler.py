@@ -21,7 +21,9 @@ class Sampling:
     top_p: float = 0.95
     min_p: float = 0.05
     repeat_penalty: float = 1.0
-    seed: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int = -1
 
 
 def _new_chain() -> Any:
@@ -45,7 +47,7 @@ class Chain:
                 llama.llama_sampler_init_min_p(sampling.min_p, 1),
                 llama.llama_sampler_init_temp(sampling.temperature),
                 llama.llama_sampler_init_dist(
-                    _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED
+                    _RANDOM_SEED if sampling.seed in (-1, _RANDOM_SEED) else sampling.seed % _RANDOM_SEED
                 ),
             ]
         for stage in stages:

@@ -10,6 +10,7 @@ Params = dict[str, Any]
 Check = Callable[[str, Any], Any]
 
 _INT64 = 2**63
+_LARGEST_EXACT_FLOAT = 2**53
 
 
 def invalid(name: str, problem: str, **details: Any) -> LlmuxdError:
@@ -36,6 +37,9 @@ def check_params(
 
 def integer(least: int = -_INT64, most: int = 2 * _INT64 - 1) -> Check:
     def check(name: str, value: Any) -> int:
+        # JavaScript's libraries send an integer of more than 32 bits as a float.
+        if type(value) is float and value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
+            value = int(value)
         if type(value) is not int:
             raise invalid(name, "must be an integer")
         if not least <= value <= most:

@@ -38,7 +38,16 @@ def _json_map(most_bytes: int) -> p.Check:
 
 
 def _turn_id(name: str, value: Any) -> Any:
-    return value if type(value) is int else p.label(128)(name, value)
+    return p.integer()(name, value) if type(value) in (int, float) else p.label(128)(name, value)
+
+
+def _tool_choice(name: str, value: Any) -> Any:
+    if type(value) is not dict:
+        return p.one_of("auto", "required", "none")(name, value)
+    tool = p.label(512)
+    if value.get("name") is not None:
+        return p.record({"name": tool}, ("name",))(name, value)
+    return p.record({"names": p.list_of(tool, 1, _MAX_TOOLS), "required": p.boolean}, ("names",))(name, value)
 
 
 def signatures(limits: Limits, context: int) -> dict[str, Signature]:
@@ -62,11 +71,14 @@ def signatures(limits: Limits, context: int) -> dict[str, Signature]:
         "top_p": p.number(0, 1),
         "min_p": p.number(0, 1),
         "repeat_penalty": p.number(0.01, 100),
+        "frequency_penalty": p.number(-2, 2),
+        "presence_penalty": p.number(-2, 2),
         "seed": p.integer(),
         "stop": p.list_of(p.label(1024), 0, 8),
         "json_schema": schema,
         "grammar": p.text(limits.schema_bytes),
-        "tool_choice": p.one_of("auto", "required", "none"),
+        "tool_choice": _tool_choice,
+        "parallel_tool_calls": p.boolean,
     }
     call = p.record({"name": name, "arguments": _json_map(limits.history_bytes)}, ("name", "arguments"))
     message = p.record(

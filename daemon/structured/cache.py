@@ -19,7 +19,7 @@ from llmuxd.daemon.structured.memo import Memo
 from llmuxd.daemon.structured.nodes import Node
 from llmuxd.daemon.structured.program import assemble
 from llmuxd.daemon.structured.schema import schema_node
-from llmuxd.daemon.structured.tool_calls import normalise_tools, tools_node
+from llmuxd.daemon.structured.tool_calls import MAX_CALLS, normalise_tools, tools_node
 from llmuxd.protocol.limits import Limits
 
 
@@ -46,9 +46,20 @@ class GrammarCache:
     def for_gbnf(self, text: str) -> Grammar:
         return self._get("grammar", checked_text(text, "grammar", self._limits), lambda: gbnf_node(text))
 
-    def for_tools(self, tools: list[dict[str, Any]], required: bool) -> Grammar:
-        source = checked_json(tools, "tools", self._limits) + bytes([required])
-        return self._get("tools", source, lambda: tools_node(normalise_tools(tools), required))
+    def for_tools(
+        self,
+        tools: list[dict[str, Any]],
+        required: bool,
+        most_calls: int = MAX_CALLS,
+        answer: dict[str, Any] | None = None,
+    ) -> Grammar:
+        source = checked_json(tools, "tools", self._limits) + checked_json(
+            answer, "json_schema", self._limits
+        )
+        source += bytes([required, most_calls])
+        return self._get(
+            "tools", source, lambda: tools_node(normalise_tools(tools), required, most_calls, answer)
+        )
 
     def _get(self, parameter: str, source: bytes, build: Callable[[], Node]) -> Grammar:
         key = hashlib.sha256(parameter.encode() + b":" + source).digest()

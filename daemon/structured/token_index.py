@@ -5,7 +5,8 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 
-from llmuxd.daemon.structured.matcher import State, too_ambiguous
+from llmuxd.daemon.structured.json_cursor import Cursor
+from llmuxd.daemon.structured.matcher import Grammar, State, too_ambiguous
 
 # Sorting makes an object of each piece, so a larger group is first split by its next byte.
 _MAX_SORTED_AT_ONCE = 2048
@@ -52,41 +53,52 @@ class TokenIndex:
             by_byte[piece[depth] if depth < len(piece) else 256].append(token)
         return [*((tokens, depth + 1) for tokens in by_byte[255::-1] if tokens), (by_byte[256], -1)]
 
-    def allowed(self, state: State, effort: int | None) -> Sequence[int] | None:
-        """The tokens whose whole piece `state` accepts, or None if finding them takes over `effort` steps."""
+    def _piece_at(self, position: int) -> bytes:
+        return self._text[self._starts[position] : self._starts[position + 1]]
+
+    def starting_with(self, prefix: bytes) -> Sequence[int]:
+        self.prepare()
+        positions = range(len(self._tokens))
+        # UTF-8 never holds 0xFF.
+        first, end = (
+            bisect.bisect_left(positions, text, key=self._piece_at) for text in (prefix, prefix + b"\xff")
+        )
+        return self._tokens[first:end]
+
+    def allowed(self, state: State, effort: int | None, cursor: Cursor | None = None) -> Sequence[int] | None:
+        """The tokens whose whole piece is accepted, or None if finding them takes over `effort` steps.
+
+        In JSON, the pieces are read through `cursor`, which is at `state`.
+        """
+        key = self if cursor is None else (self, *cursor[1:])
         # An int is the greatest effort that was too little.
-        known: Sequence[int] | int = state.notes.get(self, -1)
+        known: Sequence[int] | int = state.notes.get(key, -1)
         if not isinstance(known, int):
             return known
         if effort is not None and effort <= known:
             return None
         self.prepare()
-        tokens = self._search(state, effort)
+        tokens = self._search(cursor or state, state.grammar, effort)
         if tokens is None:
-            state.grammar.memo.store(state.notes, self, effort)
+            state.grammar.memo.store(state.notes, key, effort, 200)
         else:
-            state.grammar.memo.store(state.notes, self, tokens, 96 + 5 * len(tokens))
+            state.grammar.memo.store(state.notes, key, tokens, 300 + 5 * len(tokens))
         return tokens
 
-    def _search(self, state: State, effort: int | None) -> Sequence[int] | None:
-        text, starts, grammar = self._text, self._starts, state.grammar
-        positions = range(len(self._tokens))
-
-        def piece_at(position: int) -> bytes:
-            return text[starts[position] : starts[position + 1]]
-
+    def _search(self, start: State | Cursor, grammar: Grammar, effort: int | None) -> Sequence[int] | None:
+        positions, piece_at = range(len(self._tokens)), self._piece_at
         work_limit = grammar.work + (_MAX_WORK if effort is None else min(_MAX_WORK, effort * _WORK_PER_STEP))
         found, position = array("I"), 0
         for _ in range(len(positions) if effort is None else effort):
             if position == len(positions) or grammar.work > work_limit:
                 break
             piece = piece_at(position)
-            reached, num_matched = state.walk(piece)
+            reached, num_matched = start.walk(piece)
             if num_matched == len(piece):
                 found.append(self._tokens[position])
                 position += 1
                 continue
-            # Skip to the next byte that is allowed after the same prefix. UTF-8 never holds 0xFF.
+            # Skip to the next byte that is allowed after the same prefix.
             refused = piece[num_matched]
             higher = (reached.next_bytes | 1 << 0xFF) >> refused
             target = piece[:num_matched] + bytes([refused + (higher & -higher).bit_length() - 1])

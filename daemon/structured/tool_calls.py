@@ -6,10 +6,11 @@ from typing import Any
 
 from llmuxd.daemon.structured.characters import characters_in, complement, utf8_character
 from llmuxd.daemon.structured.compilation import invalid, quoted
-from llmuxd.daemon.structured.containers import SPACED
-from llmuxd.daemon.structured.nodes import Node, Rule, Series, choice, repeat, series
+from llmuxd.daemon.structured.containers import COMPACT
+from llmuxd.daemon.structured.nodes import Choice, Node, Rule, Series, choice, repeat, series
 from llmuxd.daemon.structured.program import assemble
-from llmuxd.daemon.structured.schema import arguments_node
+from llmuxd.daemon.structured.schema import arguments_node, schema_node
+from llmuxd.protocol.errors import LlmuxdError
 
 OPEN_TAG = "<tool_call>"
 CLOSE_TAG = "</tool_call>"
@@ -19,6 +20,8 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 _CALL_START = re.compile(re.escape(OPEN_TAG) + r"\s*")
 _CALL_END = re.compile(r"\s*" + re.escape(CLOSE_TAG))
 _FUNCTION_FIELDS = {"name": str, "description": str, "parameters": dict, "strict": bool}
+# What Anthropic's API and MCP call the parameters.
+_ALIASES = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
 
 
 def normalise_tools(tools: Any) -> list[dict[str, Any]]:
@@ -37,9 +40,15 @@ def _function_of(tool: Any, where: str) -> dict[str, Any]:
     if not isinstance(tool, dict) or tool.get("type", "function") != "function":
         raise invalid(f"{where} must be a map whose type is 'function'")
     fields = {key: value for key, value in tool.items() if key != "type"}
-    if list(fields) == ["function"] and isinstance(fields["function"], dict):
+    if isinstance(fields.get("function"), dict):
         fields = fields["function"]
-    function = {key: value for key, value in fields.items() if value is not None}
+    function = {_ALIASES.get(key, key): value for key, value in fields.items() if value is not None}
+    # Other fields are notes for other programs, unless one of them could be the parameters, misspelt.
+    function = {
+        key: value
+        for key, value in function.items()
+        if key in _FUNCTION_FIELDS or (isinstance(value, dict) and "parameters" not in function)
+    }
     for key, value in function.items():
         if key not in _FUNCTION_FIELDS:
             raise invalid(f"{where} has the unknown field {quoted(str(key))}")
@@ -50,21 +59,34 @@ def _function_of(tool: Any, where: str) -> dict[str, Any]:
     return function
 
 
-def tools_node(tools: list[dict[str, Any]], required: bool) -> Node:
-    """Free text until the model opens a call, or none if one is `required`. After that, only calls."""
+def tools_node(
+    tools: list[dict[str, Any]], required: bool, most_calls: int, answer: dict[str, Any] | None
+) -> Node:
+    """Calls, in compact text. Unless `required`, an `answer` may stand instead, or free text before."""
+    if not most_calls:
+        return _text_until_tag(Choice())
     if not tools:
         raise invalid("'tools' is empty, so there is nothing to call")
     named = choice(_call_of(tool["function"]) for tool in tools)
-    call = series(b'\n{"name": ', named, f"}}\n{CLOSE_TAG}".encode())
-    calls = series(call, repeat(series(f"\n{OPEN_TAG}".encode(), call), 0, MAX_CALLS - 1))
-    return series(OPEN_TAG.encode(), calls) if required else _text_until_tag(calls)
+    call = series(b'{"name":', named, f"}}{CLOSE_TAG}".encode())
+    calls = series(call, repeat(series(OPEN_TAG.encode(), call), 0, most_calls - 1))
+    if required:
+        return series(OPEN_TAG.encode(), calls)
+    if answer is not None:
+        return Choice(series(OPEN_TAG.encode(), calls), schema_node(answer))
+    return _text_until_tag(calls)
 
 
 def _call_of(function: dict[str, Any]) -> Node:
-    arguments = arguments_node(function.get("parameters") or {"properties": {}})
-    if assemble(arguments) is None:
-        raise invalid(f"no object satisfies the parameters of the tool {quoted(function['name'])}")
-    return series(SPACED.literal(function["name"]), b', "arguments": ', arguments)
+    name = function["name"]
+    try:
+        arguments = arguments_node(function.get("parameters") or {"properties": {}}, COMPACT)
+        if assemble(arguments) is None:
+            raise invalid("no object satisfies its parameters")
+    except LlmuxdError as error:
+        message = f"in the tool {quoted(name)}: {error.message}"
+        raise LlmuxdError(error.code, message, **error.details, tool=name) from None
+    return series(COMPACT.literal(name), b',"arguments":', arguments)
 
 
 def _text_until_tag(after_tag: Node) -> Node:

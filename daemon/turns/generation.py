@@ -1,12 +1,14 @@
 """Has the engine write one reply to a prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from llmuxd.daemon.engine.pickers import FreeWriter, GrammarWriter, Habits
+from llmuxd.daemon.engine.grammar_writer import GrammarWriter, Habits
+from llmuxd.daemon.engine.json_writer import JsonWriter
+from llmuxd.daemon.engine.pickers import FreeWriter, Spelling
 from llmuxd.daemon.engine.sampler import Sampler, Sampling
 from llmuxd.daemon.engine.vocabulary import Vocabulary
 from llmuxd.daemon.kv.owners import Owner
@@ -14,9 +16,11 @@ from llmuxd.daemon.observe.timings import Timing
 from llmuxd.daemon.scheduler.job import Job
 from llmuxd.daemon.sessions.history import Message
 from llmuxd.daemon.structured.cache import GrammarCache
+from llmuxd.daemon.structured.json_cursor import Cursor, Mode
+from llmuxd.daemon.structured.key_order import KeyOrder
 from llmuxd.daemon.structured.matcher import Grammar
 from llmuxd.daemon.structured.token_index import TokenIndex
-from llmuxd.daemon.structured.tool_calls import OPEN_TAG, parse_calls
+from llmuxd.daemon.structured.tool_calls import MAX_CALLS, OPEN_TAG, parse_calls
 from llmuxd.daemon.tokens import Tokens, make_tokens
 from llmuxd.daemon.turns.reply_text import ReplyText
 from llmuxd.daemon.turns.turn import JobListener, Turn
@@ -27,16 +31,20 @@ class ReplyOptions:
     max_tokens: int = 256
     sampling: Sampling = field(default_factory=Sampling)
     stops: Sequence[str] = ()
-    # At most one of these three constrains a reply.
+    gbnf: str | None = None  # never beside a schema or tools
     schema: dict[str, Any] | None = None
-    gbnf: str | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None  # beside a schema, the reply is calls or an answer
     must_call: bool = False
+    most_calls: int = MAX_CALLS  # 0 keeps a model that is shown tools from writing a call
+
+    @property
+    def has_prose(self) -> bool:
+        return self.schema is None and not self.must_call
 
     @cached_property
     def constraint_hash(self) -> int | None:
-        constraint = (self.schema, self.gbnf, self.tools or None)
-        return None if constraint == (None, None, None) else hash((repr(constraint), self.must_call))
+        constraint = (self.schema, self.gbnf, self.tools or None, self.must_call, self.most_calls)
+        return None if constraint == (None, None, None, False, MAX_CALLS) else hash(repr(constraint))
 
 
 class Prompt(NamedTuple):
@@ -50,12 +58,14 @@ class Prompt(NamedTuple):
 class Written(NamedTuple):
     finish: str
     tool_calls: list[dict[str, Any]]
-    tokens: Tokens
+    adjusted: list[str]
+    tokens: Tokens  # as the model wrote them, layout included
+    is_verbatim: bool  # whether they are the whole reply, though laid out differently
 
     @property
     def fields(self) -> dict[str, Any]:
         """What it adds to its turn's reply."""
-        return {"tool_calls": self.tool_calls}
+        return {"tool_calls": self.tool_calls, "adjusted": self.adjusted}
 
 
 class Generator:
@@ -85,12 +95,14 @@ class Generator:
 
     def grammar(self, options: ReplyOptions) -> Grammar | None:
         """Compiles, so it runs on a text worker."""
-        if options.schema is not None:
-            grammar = self._grammars.for_schema(options.schema)
-        elif options.gbnf is not None:
+        if options.gbnf is not None:
             grammar = self._grammars.for_gbnf(options.gbnf)
-        elif options.tools:
-            grammar = self._grammars.for_tools(options.tools, options.must_call)
+        elif options.tools or not options.most_calls:
+            grammar = self._grammars.for_tools(
+                options.tools or [], options.must_call, options.most_calls, options.schema
+            )
+        elif options.schema is not None:
+            grammar = self._grammars.for_schema(options.schema)
         else:
             return None
         self._index.prepare()
@@ -100,13 +112,17 @@ class Generator:
     def writer(self, options: ReplyOptions, grammar: Grammar | None) -> FreeWriter:
         if grammar is None:
             return FreeWriter(self._sampler, self._vocabulary, options.sampling)
-        return GrammarWriter(
-            self._sampler, self._vocabulary, options.sampling, grammar.start, self._index, self._habits
+        common = (self._sampler, self._vocabulary, options.sampling, self._index)
+        if options.gbnf is not None:
+            return GrammarWriter(*common, grammar.start, self._habits)
+        cursor = Cursor(grammar.start, Mode.PROSE if options.has_prose else Mode.OPENING)
+        return JsonWriter(
+            *common, cursor, KeyOrder([options.schema, options.tools]), jump_forward=self._habits is not None
         )
 
     async def write(self, turn: Turn, prompt: Prompt, options: ReplyOptions, writer: FreeWriter) -> Written:
         length = len(prompt.tokens)
-        room = min(options.max_tokens, prompt.window - length)
+        room = min(writer.most_tokens(options.max_tokens), prompt.window - length)
         opening = writer.opening
         job = Job(
             turn.caller.uid,
@@ -121,39 +137,52 @@ class Generator:
             likely=opening.likely,
             watched=turn.delivery.is_streamed or bool(options.stops),
         )
-        text = ReplyText(options.stops, OPEN_TAG if options.tools else None)
-        listener = _ReplyListener(turn, job, text, self._vocabulary.piece, self._token_gap)
+        text = ReplyText(options.stops, OPEN_TAG if options.tools else None, options.has_prose)
+        listener = _ReplyListener(turn, job, text, writer, options.max_tokens, self._token_gap)
         turn.progress.prompt_tokens = listener.heard = length
-        if opening.done or len(opening.tokens) >= room:
+        if opening.done or len(opening.tokens) >= min(room, options.max_tokens):
             # The grammar alone has said all that there is room for.
             listener.on_tokens([])
             finish = "stop" if opening.done and len(opening.tokens) <= room else "length"
         else:
             finish = await turn.compute(job, listener)
+        finish = "stop" if text.stopped else "length" if listener.heard < len(job.tokens) else finish
+        if finish == "stop" and not text.stopped:
+            listener.say(writer.ending())
         turn.say(text.flush())
         calls = parse_calls(text.calls) if text.calls else []
-        return Written("tool_calls" if calls and finish == "stop" else finish, calls, turn.progress.tokens)
+        # A call that was cut short is left out, and so is what was adjusted in it.
+        unfinished = f"/tool_calls/{len(calls)}/" if text.calls else ()
+        adjusted = [pointer for pointer in listener.adjusted if not pointer.startswith(unfinished)]
+        is_verbatim = isinstance(writer, JsonWriter) and finish == "stop" and not (text.stopped or adjusted)
+        finish = "tool_calls" if calls and finish == "stop" else finish
+        return Written(finish, calls, adjusted, job.tokens[length : listener.heard], is_verbatim)
 
     def message(self, text: str, written: Written) -> Message:
         """The reply as the history keeps it. Tokenizes, so it runs on a text worker."""
-        if not written.tool_calls:
-            return Message("assistant", text, tokens=self._vocabulary.respell(written.tokens, text))
-        # After `length`, the tokens end in half a call, so the template writes the whole ones instead.
-        return Message(
-            "assistant", text, written.tool_calls, written.tokens if written.finish == "tool_calls" else None
-        )
+        if written.is_verbatim:
+            return Message("assistant", text, written.tool_calls or None, written.tokens)
+        if written.tool_calls:
+            return Message("assistant", text, written.tool_calls)
+        return Message("assistant", text, tokens=self._vocabulary.respell(written.tokens, text))
 
 
 class _ReplyListener(JobListener):
     def __init__(
-        self, turn: Turn, job: Job, text: ReplyText, piece: Callable[[int], bytes], token_gap: Timing
+        self, turn: Turn, job: Job, text: ReplyText, writer: FreeWriter, max_tokens: int, token_gap: Timing
     ) -> None:
         super().__init__(turn)
         self._job = job
         self._text = text
-        self._piece = piece
+        self._writer = writer
+        self._max_tokens = max_tokens
         self._token_gap = token_gap
         self.heard = 0
+        self.adjusted: list[str] = []
+
+    def say(self, spelling: Spelling) -> None:
+        self.adjusted += spelling.adjusted
+        self.turn.say(self._text.feed(spelling.text))
 
     def on_tokens(self, tokens: list[int]) -> None:
         turn, job = self.turn, self._job
@@ -168,14 +197,13 @@ class _ReplyListener(JobListener):
         moments.latest_token = now
         # The first call also brings the text that the grammar forced before any token was drawn.
         for token in job.tokens[self.heard :]:
-            progress.tokens.append(token)
-            turn.say(self._text.feed(self._piece(token)))
-            if self._text.stopped:
+            spelling = self._writer.spell(token)
+            if self._text.stopped or len(progress.tokens) + spelling.counts > self._max_tokens:
                 break
-        self.heard = len(job.tokens)
-        if self._text.stopped:
+            self.heard += 1
+            if spelling.counts:
+                progress.tokens.append(token)
+            self.say(spelling)
+        if self._text.stopped or len(progress.tokens) == self._max_tokens:
             # The job ends here as if out of room, which keeps its KV for the history.
             job.max_length = len(job.tokens)
-
-    def on_end(self, outcome: str | Exception) -> None:
-        super().on_end("stop" if self._text.stopped else outcome)

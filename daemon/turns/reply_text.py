@@ -7,7 +7,9 @@ from collections.abc import Sequence
 class ReplyText:
     """Holds back a split character, and text that may be the start of a stop string or a tool call."""
 
-    def __init__(self, stops: Sequence[str], call_tag: str | None = None) -> None:
+    def __init__(self, stops: Sequence[str], call_tag: str | None = None, has_prose: bool = True) -> None:
+        """Without `has_prose` a reply is calls or JSON, so a tag counts only at its start."""
+        self._has_prose = has_prose
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._call_tag = call_tag
         self._markers = [*stops, call_tag] if call_tag else list(stops)
@@ -20,9 +22,11 @@ class ReplyText:
         if self.calls:
             self.calls += text
             return ""
+        text = self._held + text
+        if not self._has_prose and text[:1] not in "<":
+            self._markers = []
         if not self._markers:
             return text
-        text = self._held + text
         found = [
             (index + len(marker), index, marker)
             for marker in self._markers

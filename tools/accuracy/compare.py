@@ -1,61 +1,48 @@
-"""Runs the commands through a daemon of its own, in each way of decoding."""
+"""Puts a task to a server, with or without its schema, and scores the answers."""
 
 import json
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from llmuxd.daemon.structured.containers import COMPACT, SPACED, Layout
-from llmuxd.daemon.structured.schema import schema_instruction
-from llmuxd.protocol.client import Client
-from llmuxd.tools.accuracy.commands import CHOICES, COMMANDS, SCHEMA
-from llmuxd.tools.bench.own_daemon import OwnDaemon
+from llmuxd.tools.accuracy.tasks import Task
+from llmuxd.tools.bench.contender import Contender
 
-LAYOUTS = {"spaced": SPACED, "compact": COMPACT}
-_TASK = "Convert the user's smart home command to JSON. The value is null unless the command gives a number."
+Answer = dict[str, Any] | None
+
+_MAX_TOKENS = 128
 
 
-class Run(NamedTuple):
-    layout: str
-    jump_forward: bool
-    answers: dict[str, dict[str, Any]]
-
-    def right(self) -> set[str]:
-        return {command for command, answer in self.answers.items() if answer == COMMANDS[command]}
-
-    def num_right_fields(self) -> int:
-        return sum(
-            len(answer.items() & COMMANDS[command].items()) for command, answer in self.answers.items()
-        )
+def answers_from(server: Contender, task: Task, constrained: bool) -> list[Answer]:
+    answers = []
+    for text, _ in task.cases:
+        conversation = server.converse(task.system)
+        for example, answer in task.examples:
+            conversation.assume(example, json.dumps(answer, ensure_ascii=False))
+        reply = conversation.say(text, _MAX_TOKENS, task.schema if constrained else None)
+        answers.append(first_object(reply.text))
+        conversation.close()
+    return answers
 
 
-def compare(options: Mapping[str, object], commands: Sequence[str]) -> Iterator[Run]:
-    """`options` are the daemon's configuration keys. Each layout's plain run comes before its other."""
-    for jump_forward in (False, True):
-        with (
-            tempfile.TemporaryDirectory() as work,
-            OwnDaemon(Path(work), {**options, "jump_forward": jump_forward}) as daemon,
-        ):
-            for name, layout in LAYOUTS.items():
-                yield Run(
-                    name, jump_forward, {text: _answer(daemon.client, layout, text) for text in commands}
-                )
+def first_object(text: str) -> Answer:
+    """Whatever words or fences a model puts round it."""
+    try:
+        value: Answer = json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    except ValueError:
+        return None
+    return value
 
 
-def grammar_for(layout: Layout) -> str:
-    """SCHEMA as GBNF, since `json_schema` has only one layout."""
-    comma, colon = layout.comma.decode(), layout.colon.decode()
-    members = [f"{json.dumps(json.dumps(name) + colon)} {name}" for name in SCHEMA["properties"]]
-    rules = [
-        f"{name} ::= " + " | ".join(json.dumps(json.dumps(each)) for each in CHOICES[name])
-        for name in CHOICES
-    ]
-    root = 'root ::= "{" ' + f" {json.dumps(comma)} ".join(members) + ' "}"'
-    return "\n".join([root, *rules, 'value ::= "null" | "100" | [1-9]? [0-9]'])
+def slot_f1(task: Task, answers: list[Answer]) -> float:
+    """Counts pairs of key and value over the whole task, ignoring letter case and nulls."""
+    wanted = _slots([label for _, label in task.cases])
+    given = _slots(answers)
+    return 2 * len(wanted & given) / max(1, len(wanted) + len(given))
 
 
-def _answer(client: Client, layout: Layout, command: str) -> dict[str, Any]:
-    with client.open(f"{_TASK}\n\n{schema_instruction(SCHEMA, layout)}") as session:
-        answer: dict[str, Any] = json.loads(session.chat(command, grammar=grammar_for(layout)).text)
-    return answer
+def _slots(answers: list[Answer]) -> set[tuple[int, str, str]]:
+    return {
+        (index, key.lower(), json.dumps(value, ensure_ascii=False).lower())
+        for index, answer in enumerate(answers)
+        for key, value in (answer or {}).items()
+        if value is not None
+    }

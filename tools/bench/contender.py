@@ -55,7 +55,7 @@ class Conversation(ABC):
         """Starts a turn and returns what cancels it."""
 
     @abstractmethod
-    def assume(self, text: str) -> None:
+    def assume(self, text: str, reply: str = "Noted.") -> None:
         """Puts an exchange in the history without waiting for the server to read it."""
 
     @abstractmethod

@@ -59,8 +59,8 @@ class HttpConversation(Conversation):
         # second; reporting its progress, it notices within a batch or two.
         return self._send(text, 64, None, return_progress=True).close
 
-    def assume(self, text: str) -> None:
-        self._add_exchange(text, "Noted.")
+    def assume(self, text: str, reply: str = "Noted.") -> None:
+        self._add_exchange(text, reply)
 
     def close(self) -> None:
         self._messages.clear()

@@ -109,9 +109,9 @@ class OwnConversation(Conversation):
     def begin(self, text: str) -> Callable[[], object]:
         return self.session.stream(text, temperature=0, max_tokens=64).abort
 
-    def assume(self, text: str) -> None:
+    def assume(self, text: str, reply: str = "Noted.") -> None:
         self.session.append("user", text)
-        self.session.append("assistant", "Noted.")
+        self.session.append("assistant", reply)
 
     def close(self) -> None:
         self.session.close()

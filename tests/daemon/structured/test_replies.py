@@ -11,23 +11,11 @@ from jsonschema import Draft202012Validator
 
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.tools.bench.side_by_side import COMMAND_SCHEMA
-from support.models import granite_model_path
 from support.schemas import random_schema
+from support.turns import WEATHER_TOOL
 
 HELLO = [{"role": "user", "text": "hello"}]
 SWITCH = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
-TOOLS = [
-    {
-        "name": "get_temperature",
-        "description": "Reads the temperature of a room",
-        "parameters": {
-            "type": "object",
-            "properties": {"room": {"enum": ["kitchen", "garage"]}},
-            "required": ["room"],
-        },
-    },
-    {"name": "ring_bell", "description": "Rings the door bell"},
-]
 
 
 @pytest.fixture
@@ -107,8 +95,11 @@ def test_json_ends_at_its_closing_brace_and_a_turn_can_override_the_session(daem
 
 
 def test_a_stop_string_cannot_pass_off_half_a_value_as_finished(daemon):
-    with daemon.client() as client, pytest.raises(LlmuxdError, match=r"invalid_request.*stop"):
-        client.generate(HELLO, json_schema=SWITCH, stop=[":"])
+    with daemon.client() as client:
+        reply = client.generate(HELLO, json_schema=SWITCH, stop=[":"])
+        assert (reply.finish, list(json.loads(reply.text))) == ("stop", ["on"])
+        with pytest.raises(LlmuxdError, match=r"invalid_request.*stop"):
+            client.generate(HELLO, grammar='root ::= "a:b"', stop=[":"])
 
 
 def test_choose_scores_options_without_changing_the_history(daemon):
@@ -121,28 +112,12 @@ def test_choose_scores_options_without_changing_the_history(daemon):
         assert session.history() == history
 
 
-def test_a_tool_is_called_and_its_result_answered(start_daemon):
-    with (
-        start_daemon(granite_model_path(), memory="450M").client() as client,
-        client.open(tools=TOOLS) as session,
-    ):
-        reply = session.chat("How warm is it in the garage?")
-        assert (reply.finish, reply.text) == ("tool_calls", "")
-        assert reply.tool_calls == [{"name": "get_temperature", "arguments": {"room": "garage"}}]
-        session.append("tool", '{"celsius": 17}')
-        answer = session.chat()
-        assert (answer.finish, answer.tool_calls) == ("stop", [])
-        assert "17" in answer.text
-        assert session.chat("Thank you.", tool_choice="required").tool_calls
-        assert not session.chat("Ring the bell.", tool_choice="none", max_tokens=24).tool_calls
-
-
 def test_a_template_without_tools_says_so(daemon):
     with daemon.client() as client, pytest.raises(LlmuxdError, match="template"):
-        client.open(tools=TOOLS)
+        client.open(tools=[WEATHER_TOOL])
 
 
-def test_the_models_spelling_of_forced_text_is_learnt_which_saves_steps(daemon):
+def test_keys_and_punctuation_take_no_steps_of_their_own(daemon):
     system = f"Turn each home command into JSON that follows this schema: {json.dumps(COMMAND_SCHEMA)}"
     with daemon.client() as client:
         for command in ("Office fan off.", "Turn the kitchen light on.", "Please lower the office blinds."):
@@ -150,6 +125,6 @@ def test_the_models_spelling_of_forced_text_is_learnt_which_saves_steps(daemon):
                 before = client.status()["scheduler"]["steps"]
                 reply = session.chat(command, json_schema=COMMAND_SCHEMA)
                 steps = client.status()["scheduler"]["steps"] - before
-    assert set(json.loads(reply.text)) == set(COMMAND_SCHEMA["properties"])
-    # One for each value, and one for each key but the last.
-    assert steps <= 7
+    assert list(json.loads(reply.text)) == list(COMMAND_SCHEMA["properties"])
+    # One for each field, and at most two for a layout that was not the one expected.
+    assert steps <= 6

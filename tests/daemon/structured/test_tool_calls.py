@@ -23,12 +23,15 @@ TOOLS = [SAY, {"type": "function", "function": {"name": "say_time"}}]
 
 
 def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    body = json.dumps({"name": name, "arguments": arguments}, separators=(",", ":"))
+    return f"<tool_call>{body}</tool_call>"
 
 
 def test_every_form_becomes_the_wrapped_one():
     wrapped = {"type": "function", "function": SAY}
-    for form in (SAY, wrapped, {"type": "function", **SAY}, {**SAY, "strict": None}):
+    mcp = {"name": "say", "description": "Speaks", "inputSchema": SAY["parameters"], "annotations": {}}
+    foreign = [mcp, {**wrapped, "cache_control": {"type": "ephemeral"}}, {**SAY, "returns": {}}]
+    for form in (SAY, wrapped, {"type": "function", **SAY}, {**SAY, "strict": None}, *foreign):
         assert normalise_tools([form]) == [wrapped]
 
 
@@ -42,10 +45,10 @@ def test_every_form_becomes_the_wrapped_one():
         ([{}], "needs a name"),
         ([{"name": 'a"b'}], "needs a name"),
         ([SAY, SAY], "two tools named 'say'"),
-        ([{"name": "a", "input_schema": {}}], "unknown field 'input_schema'"),
+        ([{"name": "a", "paramters": {}}], "unknown field 'paramters'"),
         ([{"name": "a", "parameters": "none"}], "'parameters' must be"),
-        ([SAY, {"name": "a", "parameters": {"type": "string"}}], "parameters of the tool 'a'"),
-        ([{"name": "a", "parameters": {"not": {}}}], "'not' cannot be enforced"),
+        ([SAY, {"name": "a", "parameters": {"type": "string"}}], "tool 'a': no object satisfies"),
+        ([SAY, {"name": "a", "parameters": {"properties": {"b": {"minimum": "1"}}}}], "tool 'a'.*'minimum'"),
     ],
 )
 def test_bad_tools_are_refused(tools, cause):
@@ -55,7 +58,7 @@ def test_bad_tools_are_refused(tools, cause):
 
 def test_text_is_free_until_a_call_opens():
     grammar = new_cache().for_tools(TOOLS, required=False)
-    for text in ("", "1 < 2 <tool> 温度 <tool_call", f"<<tool_{call('say_time')}\n{call('say', text='hi')}"):
+    for text in ("", "1 < 2 <tool> 温度 <tool_call", f"<<tool_{call('say_time')}{call('say', text='hi')}"):
         assert accepts(grammar, text)
     for text in (
         "<<tool_call>x",
@@ -65,7 +68,18 @@ def test_text_is_free_until_a_call_opens():
         call("say_time") + " Done",
     ):
         assert not accepts(grammar, text)
-    assert grammar.start.advance(b"Sure. <tool_call>").forced() == b'\n{"name": "say'
+    assert grammar.start.advance(b"Sure. <tool_call>").forced() == b'{"name":"say'
+
+
+def test_calls_can_be_limited_forbidden_or_given_an_answer_to_stand_beside():
+    cache, once = new_cache(), call("say_time")
+    single = cache.for_tools(TOOLS, required=False, most_calls=1)
+    assert single.start.advance(once.encode()).must_end
+    words = cache.for_tools([], required=False, most_calls=0)
+    assert accepts(words, "1 < 2")
+    assert not words.start.advance(b"<tool_call>")
+    either = cache.for_tools(TOOLS, required=False, answer={"type": "boolean"})
+    assert [accepts(either, text) for text in (once, "true", "words", "true" + once)] == [1, 1, 0, 0]
 
 
 def test_required_calls_always_parse_validate_and_pack():
@@ -74,7 +88,7 @@ def test_required_calls_always_parse_validate_and_pack():
     for _ in range(60):
         text = random_text(grammar, rng)
         calls = parse_calls(text)
-        assert len(calls) == text.count("<tool_call>\n") > 0
+        assert len(calls) == text.count("<tool_call>{") > 0
         assert msgpack.unpackb(msgpack.packb(calls)) == calls
         for each in calls:
             jsonschema.validate(

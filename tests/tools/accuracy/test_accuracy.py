@@ -1,27 +1,33 @@
+import json
+
 import jsonschema
+import pytest
 
 from llmuxd.tools.accuracy.__main__ import main
-from llmuxd.tools.accuracy.commands import COMMANDS, SCHEMA
-from llmuxd.tools.accuracy.compare import LAYOUTS, Run, grammar_for
-from support.schemas import accepts, new_cache
+from llmuxd.tools.accuracy.compare import first_object, slot_f1
+from llmuxd.tools.accuracy.tasks import Task, built_in_tasks
 
 
-def test_every_label_is_valid_and_can_be_written_in_both_layouts():
-    assert len(COMMANDS) == 120
-    for layout in LAYOUTS.values():
-        grammar = new_cache().for_gbnf(grammar_for(layout))
-        for label in COMMANDS.values():
-            jsonschema.validate(label, SCHEMA)
-            assert accepts(grammar, layout.literal(label).decode())
+def test_every_label_is_valid():
+    for task in built_in_tasks():
+        assert len(task.cases) >= 40
+        for _, label in task.cases:
+            jsonschema.validate(label, task.schema)
 
 
-def test_an_answer_is_right_only_if_every_field_is():
-    first, second = list(COMMANDS)[:2]
-    run = Run("spaced", True, {first: COMMANDS[first], second: COMMANDS[second] | {"value": 0}})
-    assert (run.right(), run.num_right_fields()) == ({first}, 7)
+def test_slots_are_counted_over_the_whole_task_whatever_is_round_them():
+    task = Task("", "", {}, [("", {"a": "x", "b": 1}), ("", {"a": "y", "b": None})])
+    answers = [first_object('Sure:\n```json\n{"a": "X", "b": 2}\n```'), first_object('{"a": ')]
+    assert answers == [{"a": "X", "b": 2}, None]
+    assert slot_f1(task, answers) == pytest.approx(2 / 5)
 
 
-def test_the_table_has_a_row_for_each_way_of_decoding(tiny_model, capsys):
-    main(["--model", str(tiny_model()), "--threads", "1", "--commands", "2"])
-    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert rows == [[f"| {layout}", way] for way in ("plain", "jump-forward") for layout in LAYOUTS]
+def test_the_table_has_a_row_for_each_task(tiny_model, tmp_path, capsys):
+    schema, cases = tmp_path / "schema.json", tmp_path / "mine.jsonl"
+    schema.write_text(json.dumps({"const": {"on": True}}))
+    cases.write_text('{"text": "on", "answer": {"on": true}}\r\n\r\n', "utf-8-sig")
+    task = ["--task", str(schema), str(cases), str(cases)]
+    main(["--model", str(tiny_model()), "--requests", "1", "--only", "bounds,mine", *task])
+    bounds, mine = capsys.readouterr().out.splitlines()[2:]
+    assert bounds.startswith("| bounds | 1 |")
+    assert mine == "| mine | 1 | 0.0 | 100.0 | 0 of 0 |"

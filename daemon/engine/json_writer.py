@@ -1,0 +1,213 @@
+"""Samples JSON and tool calls.
+
+The writer follows the model for as long as the grammar allows its own tokens, so a reply that would have been
+valid without a schema is that very reply. Once a token is refused, there is no such reply left to keep, and
+it steers: it writes forced text and required keys itself, in the spaced layout that models answer best in.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+
+from llmuxd.daemon.engine.pickers import LONGEST_JUMP, ConstrainedWriter, Spelling
+from llmuxd.daemon.engine.sampler import Sampler, Sampling
+from llmuxd.daemon.engine.step import Pick
+from llmuxd.daemon.engine.vocabulary import Vocabulary
+from llmuxd.daemon.structured.json_cursor import NUMBER_BYTES, QUOTE, WHITE_SPACE, Cursor, Mode
+from llmuxd.daemon.structured.json_habits import JsonHabits, spaced_continuation
+from llmuxd.daemon.structured.json_pointer import pointer_at_end
+from llmuxd.daemon.structured.key_order import KeyOrder
+from llmuxd.daemon.structured.nearest import is_same_number
+from llmuxd.daemon.structured.token_index import TokenIndex
+from llmuxd.daemon.structured.tool_calls import OPEN_TAG
+
+_TAG = OPEN_TAG.encode()
+# Forced text is fed without asking the model only this far from its end, near which spellings differ.
+_LEFT_TO_THE_MODEL = 4
+# Indentation and spaces take a model fewer than this many tokens for each one of the compact text.
+_LAYOUT_GROWTH = 4
+
+
+class JsonWriter(ConstrainedWriter):
+    def __init__(
+        self,
+        sampler: Sampler,
+        vocabulary: Vocabulary,
+        sampling: Sampling,
+        index: TokenIndex,
+        cursor: Cursor,
+        keys: KeyOrder,
+        jump_forward: bool,
+    ) -> None:
+        super().__init__(sampler, vocabulary, sampling, index)
+        self._cursor = cursor
+        self._keys = keys
+        self._steers = False
+        self._habits = JsonHabits(cursor.state) if jump_forward else None
+        self._spellings: collections.deque[Spelling] = collections.deque()
+        self._json = bytearray()  # the compact text of the value, or of the latest call
+        self._num_calls = 0
+        self._has_text = False
+        self.opening = self._complete([], 0)
+
+    def most_tokens(self, max_tokens: int) -> int:
+        return _LAYOUT_GROWTH * (max_tokens + 2)
+
+    def spell(self, token: int) -> Spelling:
+        return self._spellings.popleft()
+
+    def ending(self) -> Spelling:
+        """A reply that is only a number ends with nothing after it."""
+        return self._spellings.popleft() if self._spellings else super().ending()
+
+    def _accept(self, token: int) -> bool:
+        cursor = self._cursor
+        if token in self._vocabulary.end_tokens:
+            if cursor.can_end and cursor.mode is Mode.NUMBER:
+                self._read(b" ")
+            return cursor.can_end
+        piece = self._vocabulary.piece(token)
+        if is_allowed := 0 < len(piece) == cursor.walk(piece)[1] and not self._crowds_colon(piece):
+            self._read(piece)
+        return is_allowed
+
+    def _crowds_colon(self, piece: bytes) -> bool:
+        """Straight after a colon, few tokens begin a value, and `null` wins by default."""
+        cursor = self._cursor
+        follows_colon = cursor.last == ord(":") and cursor.is_at_gap and not cursor.held
+        return self._steers and follows_colon and not piece[:1].isspace()
+
+    def _read(self, piece: bytes) -> None:
+        """Moves past an allowed piece, and works out what it adds to the reply."""
+        start = cursor = self._cursor
+        text = bytearray()
+        adjusted = []
+        for byte in piece:
+            after = cursor.step(byte)
+            assert after
+            added = b""
+            if cursor.mode is Mode.NUMBER and after.mode is not Mode.NUMBER:
+                added = cursor.numeral()
+                if not is_same_number(cursor.held, added):
+                    adjusted.append(self._pointer())
+                cursor = cursor.past_number()
+            if not (after.is_at_gap and after.held):
+                if self._habits:
+                    self._habits.learn(cursor, byte)
+                added += b"" if after.mode is Mode.NUMBER else bytes((byte,))
+            text += added
+            self._json += added
+            if not after.nesting and after.is_at_gap and self._json.endswith(_TAG):
+                self._num_calls += 1
+                self._json.clear()
+            cursor = after
+        self._cursor = cursor
+        self._has_text |= bool(text.strip())
+        # Compact text would not have needed this token: it is layout, with at most a quote or a bracket.
+        is_layout = start.is_at_gap and len(text) < len(piece) and not text.strip(b'"{}[]')
+        is_layout &= cursor.mode is not Mode.NUMBER and piece[:1] not in b'"{['
+        self._spellings.append(Spelling(bytes(text), not is_layout, tuple(adjusted)))
+
+    def _pointer(self) -> str:
+        call = f"/tool_calls/{self._num_calls - 1}" if self._num_calls else ""
+        return call + pointer_at_end(self._json.decode())
+
+    def _allowed(self, effort: int | None) -> Sequence[int] | None:
+        cursor = self._cursor
+        return self._index.allowed(cursor.state, effort, cursor)
+
+    @property
+    def _can_end(self) -> bool:
+        return self._cursor.can_end
+
+    def _replace(self, token: int, row: int) -> int:
+        """Keeps as much as it can of what the model meant by the token that was refused."""
+        cursor, piece = self._cursor, self._vocabulary.piece(token)
+        self._steers = True
+        if rests := self._key_rests(cursor, b""):
+            starts = [tokens[0] for rest in rests if (tokens := self._tokens_for(rest))]
+            if starts:
+                return self._draw_among(row, starts)
+        if cursor.mode is Mode.STRING:
+            # It meant the string to end there, so the string must not run on into other words.
+            closed = piece[: piece.find(QUOTE) + 1]
+            if closed and cursor.walk(closed)[0].is_at_gap:
+                pieces = (
+                    (other, self._vocabulary.piece(other)) for other in self._index.starting_with(closed)
+                )
+                if closers := [other for other, text in pieces if cursor.walk(text)[1] == len(text)]:
+                    return self._draw_among(row, closers)
+        # Left to itself, it would spell a word that it does not want one letter at a time.
+        if (forced := self._steered_tokens()) and self._accept(forced[0]):
+            return forced[0]
+        return super()._replace(token, row)
+
+    def _may_replace(self, token: int) -> bool:
+        cursor, piece = self._cursor, self._vocabulary.piece(token)
+        if cursor.mode is Mode.PROSE:
+            # A model that is refused a call would otherwise write its markup in some other way.
+            first = piece.lstrip()[:1]
+            return first.isalpha() or not first.isascii() if piece else self._has_text
+        if cursor.mode is Mode.NUMBER:
+            # It meant the number to end, and another digit would make a different one.
+            return cursor.held == b"-" or not piece or piece[0] not in NUMBER_BYTES
+        if cursor.mode is Mode.OPENING:
+            # It meant to write words, which is to answer rather than to call.
+            return b"<" not in piece and cursor.walk(piece)[0].mode is not Mode.OPENING
+        if self._crowds_colon(piece):
+            return False
+        # One run of white space at most, or it would put off for ever what it does not want to write.
+        return not (cursor.is_at_gap and cursor.held and piece and not piece.strip(WHITE_SPACE))
+
+    def _key_rests(self, cursor: Cursor, added: bytes) -> list[bytes]:
+        """`cursor` is where the reply would be after `added`."""
+        if not cursor.is_in_key:
+            return []
+        return self._keys.rests(cursor.state, bytes(self._json + added).rpartition(b'"')[2])
+
+    def _text_ahead(self, continuation: Callable[[Cursor], bytes]) -> bytes:
+        """Wherever `continuation` stops at a key, this goes on with the one that the schema puts next."""
+        cursor, text = self._cursor, b""
+        while len(text) < LONGEST_JUMP:
+            more = continuation(cursor)
+            cursor, text = cursor.walk(more)[0], text + more
+            if len(rests := self._key_rests(cursor, text)) != 1:
+                break
+            cursor, text = cursor.walk(rests[0])[0], text + rests[0]
+        return text
+
+    def _steered_tokens(self) -> list[int]:
+        text = self._text_ahead(spaced_continuation)
+        tokens = self._tokens_for(text)
+        # The model may prefer a token that runs on past the text, so the last is its own.
+        return tokens if text.endswith(b'":') else tokens[:-1]
+
+    def _forced_word(self) -> list[int]:
+        """The forced rest of the string or word that is being written."""
+        cursor = self._cursor
+        if cursor.mode not in (Mode.STRING, Mode.WORD):
+            return []
+        forced = cursor.state.forced()
+        for count, byte in enumerate(forced, 1):
+            if (cursor := cursor.step(byte) or cursor).is_at_gap:
+                return self._tokens_for(forced[:count])
+        return self._tokens_for(forced)
+
+    def _forced_tokens(self) -> list[int]:
+        cursor = self._cursor
+        forced = b"" if cursor.mode in (Mode.NUMBER, Mode.PROSE) else cursor.state.forced()
+        if cursor.mode is Mode.OPENING and forced.startswith(_TAG):
+            return self._tokens_for(_TAG)
+        if forced and cursor.walk(forced)[0].must_end:
+            return self._tokens_for(b" " * self._crowds_colon(forced) + forced)
+        return self._steered_tokens() if self._steers else self._forced_word()[:-_LEFT_TO_THE_MODEL]
+
+    def _complete(self, tokens: list[int], accepted: int) -> Pick:
+        # A call that must be made is opened for the model, as it may have had something else in mind.
+        while (self._habits or not self._has_text) and len(tokens) <= LONGEST_JUMP:
+            if not (forced := list(itertools.takewhile(self._accept, self._forced_tokens()))):
+                break
+            tokens += forced
+        done = self._cursor.must_end
+        likely = self._tokens_for(self._text_ahead(self._habits.predict)) if self._habits and not done else []
+        return Pick(tokens, accepted, done, tuple(likely))
