@@ -80,6 +80,24 @@ static void chat_and_choose(void) {
     CHECK(!strstr(reply.text, " is") && !strcmp(reply.finish, "stop"));
 }
 
+static void losses_are_told(void) {
+    uint32_t dropped = 0, total = 0;
+    llmuxd_turn_options options = {.json_schema = "{\"type\": \"integer\", \"minimum\": 1000000}",
+                                   .frequency_penalty = 0.1,
+                                   .presence_penalty = 0.1,
+                                   .single_call = true};
+    CHECK(!llmuxd_chat(client, session, "What is 2 + 2?", &options, &reply, &error));
+    CHECK(!strcmp(reply.text, "1000000") && !strcmp(reply.adjusted, "[\"\"]"));
+    llmuxd_reply_free(&reply);
+    options = (llmuxd_turn_options){.tool_name = "absent"};
+    FAILS(llmuxd_chat(client, session, "Hi", &options, &reply, &error), "invalid_request");
+    CHECK(strstr(error.message, "only with tools"));
+    CHECK(!llmuxd_open(client, &(llmuxd_session_options){.window = 64}, &session, NULL, &error));
+    for (int i = 0; i < 8; i++, total += dropped)
+        CHECK(!llmuxd_append_counting(client, session, "user", CAPITAL, &dropped, &error));
+    CHECK(total > 0 && total < 8);
+}
+
 static void *abort_elsewhere(void *unused) {
     (void)unused;
     return llmuxd_abort_keeping(client, session, 1, NULL) ? client : NULL;
@@ -190,6 +208,7 @@ int main(int argc, char **argv) {
         const char *name;
         void (*run)(void);
     } scenarios[] = {{"chat_and_choose", chat_and_choose},
+                     {"losses_are_told", losses_are_told},
                      {"barge_in", barge_in},
                      {"event_loop", event_loop},
                      {"errors", errors},

@@ -47,7 +47,7 @@ def test_the_example(build, daemon):
     assert json.loads(lines[-1]) in ({"lamp": "on"}, {"lamp": "off"})
 
 
-@pytest.mark.parametrize("scenario", ["chat_and_choose", "event_loop", "errors"])
+@pytest.mark.parametrize("scenario", ["chat_and_choose", "losses_are_told", "event_loop", "errors"])
 def test_scenario(check, daemon, scenario):
     assert check(daemon.socket, scenario) == ""
 

@@ -165,3 +165,10 @@ def test_a_stored_schema_keeps_unfinished_json_from_being_printed(start_daemon, 
     assert ctl(socket, "ask", "hi", "--session", "lamp", "--schema", schema_file(LAMP)).returncode == 0
     asked = ctl(socket, "ask", "again", "--session", "lamp", "--max-tokens", 3)
     assert (asked.returncode != 0, asked.stdout) == (True, "")
+
+
+def test_a_number_that_was_moved_to_a_bound_is_reported(daemon, schema_file):
+    schema = {"properties": {"sum": {"type": "integer", "minimum": 10**12}}, "required": ["sum"]}
+    asked = ctl(daemon.socket, "ask", "What is 2 + 2?", "--schema", schema_file(schema))
+    assert json.loads(asked.stdout) == {"sum": 10**12}
+    assert "/sum" in asked.stderr

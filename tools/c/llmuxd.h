@@ -54,6 +54,9 @@ typedef struct {
     const char *grammar;     /* GBNF */
     const char *tool_choice;
     const char *turn_id;
+    const char *tool_name; /* the one tool to call, in place of tool_choice */
+    bool single_call;      /* the reply ends after its first call */
+    double frequency_penalty, presence_penalty;
 } llmuxd_turn_options;
 
 typedef struct {
@@ -69,6 +72,7 @@ typedef struct {
     size_t num_tool_calls;
     uint32_t dropped_turns, prompt_tokens, cached_tokens, completion_tokens;
     double queue_ms, restore_ms, prefill_ms, first_token_ms, total_ms;
+    char *adjusted; /* NULL, or a JSON array that points to the numbers that were moved to a bound */
 } llmuxd_reply;
 
 typedef struct {
@@ -92,6 +96,9 @@ int llmuxd_chat(llmuxd *client, uint64_t session, const char *text, const llmuxd
 int llmuxd_choose(llmuxd *client, uint64_t session, const char *text, const char *const *choices,
                   const llmuxd_turn_options *options, llmuxd_choice *choice, llmuxd_error *error);
 int llmuxd_append(llmuxd *client, uint64_t session, const char *role, const char *text, llmuxd_error *error);
+/* The same, and says how many old turns left the window to make room. */
+int llmuxd_append_counting(llmuxd *client, uint64_t session, const char *role, const char *text,
+                           uint32_t *dropped_turns, llmuxd_error *error);
 int llmuxd_reset(llmuxd *client, uint64_t session, llmuxd_error *error);
 /* Erases the session, even a named one. */
 int llmuxd_close(llmuxd *client, uint64_t session, llmuxd_error *error);

@@ -66,13 +66,23 @@ static lx_call begin_chat(llmuxd *client, lx_params *params, uint64_t session, c
     lx_put_real(params, "top_p", options->top_p);
     lx_put_real(params, "min_p", options->min_p);
     lx_put_real(params, "repeat_penalty", options->repeat_penalty);
+    lx_put_real(params, "frequency_penalty", options->frequency_penalty);
+    lx_put_real(params, "presence_penalty", options->presence_penalty);
     lx_put_integer(params, "max_tokens", options->max_tokens);
     lx_put_integer(params, "top_k", options->top_k);
     lx_put_integer(params, "seed", options->seed);
     lx_put_texts(params, "stop", options->stop);
     lx_put_json(params, "json_schema", options->json_schema);
     lx_put_text(params, "grammar", options->grammar);
-    lx_put_text(params, "tool_choice", options->tool_choice);
+    if (options->tool_name) {
+        msgpack_packer *choice = lx_key(params, "tool_choice");
+        msgpack_pack_map(choice, 1);
+        lx_pack_text(choice, "name", strlen("name"));
+        lx_pack_text(choice, options->tool_name, strlen(options->tool_name));
+    } else {
+        lx_put_text(params, "tool_choice", options->tool_choice);
+    }
+    if (options->single_call) msgpack_pack_false(lx_key(params, "parallel_tool_calls"));
     lx_put_text(params, "turn_id", options->turn_id);
     return call;
 }
@@ -84,6 +94,7 @@ void llmuxd_reply_free(llmuxd_reply *reply) {
     }
     free(reply->tool_calls);
     free(reply->text);
+    free(reply->adjusted);
     memset(reply, 0, sizeof *reply);
 }
 
@@ -115,7 +126,9 @@ static int read_reply(msgpack_object result, void *target, llmuxd_error *error) 
     reply->prefill_ms = lx_real(lx_field(timing, "prefill_ms"));
     reply->first_token_ms = lx_real(lx_field(timing, "first_token_ms"));
     reply->total_ms = lx_real(lx_field(timing, "total_ms"));
-    if (reply->text && read_tool_calls(lx_field(result, "tool_calls"), reply)) return 0;
+    msgpack_object adjusted = lx_field(result, "adjusted");
+    bool has_adjusted = !lx_length(adjusted) || (reply->adjusted = lx_to_json(adjusted));
+    if (reply->text && has_adjusted && read_tool_calls(lx_field(result, "tool_calls"), reply)) return 0;
     llmuxd_reply_free(reply);
     return lx_fail(error, "out_of_memory", "no memory for the reply");
 }
@@ -184,12 +197,23 @@ int llmuxd_choose_start(llmuxd *client, uint64_t session, const char *text, cons
     return lx_start(client, call, "session.choose", &params, error);
 }
 
+static int read_dropped_turns(msgpack_object result, void *target, llmuxd_error *error) {
+    (void)error;
+    if (target) *(uint32_t *)target = (uint32_t)lx_integer(lx_field(result, "dropped_turns"));
+    return 0;
+}
+
 int llmuxd_append(llmuxd *client, uint64_t session, const char *role, const char *text, llmuxd_error *error) {
+    return llmuxd_append_counting(client, session, role, text, NULL, error);
+}
+
+int llmuxd_append_counting(llmuxd *client, uint64_t session, const char *role, const char *text,
+                           uint32_t *dropped_turns, llmuxd_error *error) {
     lx_params params;
     lx_call call = begin(client, &params, session);
     lx_put_text(&params, "role", role);
     lx_put_text(&params, "text", text);
-    return lx_run(client, call, "session.append", &params, NULL, NULL, error);
+    return lx_run(client, call, "session.append", &params, read_dropped_turns, dropped_turns, error);
 }
 
 static int run_on_session(llmuxd *client, const char *method, uint64_t session, llmuxd_error *error) {

@@ -79,6 +79,10 @@ def _answer_in_json(session: Session, text: str, args: argparse.Namespace) -> No
         print_json(reply._asdict())
     else:
         print_model_text(reply.text + "\n")
+        if reply.adjusted:
+            note(
+                f"llmuxctl: moved to the nearest number that the schema allows: {json.dumps(reply.adjusted)}"
+            )
 
 
 def _choose(session: Session, text: str, args: argparse.Namespace) -> None:
