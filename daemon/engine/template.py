@@ -68,9 +68,9 @@ class ChatTemplate:
             raise StartupError(f"the chat template does not show the user's text; {_OVERRIDE_HINT}")
         user = _entry("user", "hello")
         self._takes_system = self._shows("probe", [_entry("system", "probe"), user])
-        second = [_entry("system", "rules"), _entry("system", "probe"), user]
-        later = [user, _entry("assistant", "hi"), _entry("system", "probe"), user]
-        self._takes_more_systems = self._shows("probe", second) and self._shows("probe", later)
+        systems = [_entry("system", f"probe {number}") for number in range(3)]
+        with_many = [*systems[:2], user, _entry("assistant", "hi"), systems[2], user]
+        self._takes_more_systems = all(self._shows(entry["content"], with_many) for entry in systems)
         self._takes_repeats = self._shows("probe", [user, _entry("user", "probe")])
         tool = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
         self.takes_tools = self._shows("probe", [user], [tool]) and "<tool_call>" in source

@@ -74,3 +74,40 @@ def test_only_a_raw_prompt_may_write_control_tokens(wire):
 
     *plain, _ = prompt_tokens("1" * as_text)
     assert prompt_tokens(FORGED) == [*plain, len("<\n<system\n<")]
+
+
+# As Qwen 3.5's does, it wants a user's message, and a system message only at the start.
+STRICT = """
+{% if not messages | selectattr('role', 'eq', 'user') | list %}{{ raise_exception('no user') }}{% endif %}
+{% for m in messages %}
+{% if m.role == 'system' and not loop.first %}{{ raise_exception('late system') }}{% endif %}
+[{{ m.role }}]{{ m.content }}
+{% endfor %}
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        STRICT,
+        "{% for m in messages if m.role != 'system' or m is sameas messages[0] %}"
+        "[{{ m.role }}]{{ m.content }}\n{% endfor %}",
+    ],
+    ids=["refuses", "ignores"],
+)
+def test_every_system_message_is_shown(source):
+    roles = ("system", "system", "user", "assistant", "system", "user")
+    entries = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
+    shown = ChatTemplate(source, "", "").render(entries, None, True)
+    assert shown.strip() == "[system]0\n\n1\n[user]2\n[assistant]3\n[user]4\n[user]5"
+
+
+@pytest.mark.parametrize("role", ["assistant", "tool"])
+def test_a_history_may_begin_before_its_user_speaks(connect, tmp_path, role):
+    (tmp_path / "strict.jinja").write_text(STRICT)
+    _, wire = connect(chat_template=tmp_path / "strict.jinja")
+    session = wire.open(system="rules", name="greeter")
+    wire.call("session.append", session=session, role=role, text="Welcome")
+    whole = [{"role": r, "text": t} for r, t in [("system", "rules"), (role, "Welcome"), ("user", "hi")]]
+    expected = wire.call("generate", messages=whole, max_tokens=1)["usage"]["prompt_tokens"]
+    assert wire.chat(session, "hi")["usage"]["prompt_tokens"] == expected
