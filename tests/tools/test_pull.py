@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -22,11 +23,11 @@ GGUF = b"GGUF" + bytes(range(256)) * 400
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests += 1
-        body = {"model.gguf": GGUF, "page.gguf": b"<html>"}.get(self.path.rpartition("/")[2], b"")
-        self.send_response(200 if body else 404)
+        body = self.server.files.get(self.path.rpartition("/")[2], b"")
+        self.send_response(200 if body else self.server.status_of_others)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("X-Repo-Commit", RECIPES["granite"].revision)
         self.end_headers()
         return body
 
@@ -46,6 +47,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.half_sent, server.may_finish = 0, False, threading.Event()
+    server.files, server.status_of_others = {"model.gguf": GGUF, "page.gguf": b"<html>"}, 404
     server.may_finish.set()
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -104,6 +106,24 @@ def test_a_killed_pull_leaves_no_model_and_the_next_finishes(hub):
     assert pull("someone/some-model", "q4/model.gguf").stdout == f"{target}\n"
     assert default_model().read_bytes() == GGUF
     assert os.listdir(target.parent) == ["model.gguf"]
+
+
+NO_BACKOFF = "import time; time.sleep = lambda seconds: None; "
+
+
+@pytest.mark.parametrize("missing", ["tokenizer.json", "chat_template.jinja"])
+def test_an_interrupted_pull_that_is_repeated_offline_names_the_network(hub, missing):
+    hub.files = {name: b"{}" for name in RECIPES["granite"].files if name != missing}
+    hub.status_of_others = 500
+    interrupted = pull("granite", prelude=NO_BACKOFF).stderr.splitlines()[-1]
+    assert "500" in interrupted and "network" not in interrupted
+    hub.shutdown()
+    hub.socket.shutdown(socket.SHUT_RDWR)  # keeps the port, and refuses connections to it
+    failed = pull("granite", prelude=NO_BACKOFF)
+    assert failed.returncode == 1
+    assert f"cannot download {missing} from ibm-granite/granite-4.0-350m: the network" in failed.stderr
+    assert os.environ["HF_ENDPOINT"] in failed.stderr.splitlines()[-1]
+    assert default_model() is None
 
 
 @pytest.mark.parametrize(

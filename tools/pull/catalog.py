@@ -14,6 +14,7 @@ class Recipe:
     repository: str
     revision: str
     pre_tokenizer: str  # the engine's name for the tokenizer's splitting rules
+    files: tuple[str, ...]  # every one that the conversion reads
     quantisation: str
     least_memory_bytes: int  # the smallest --memory at which it leaves a useful KV pool
 
@@ -26,8 +27,19 @@ class Recipe:
         return f"{self.title}-{self.quantisation}.gguf"
 
 
-_GRANITE = ("ibm-granite/granite-4.0-350m", "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2", "dbrx")
-_SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "smollm")
+_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+_GRANITE = (
+    "ibm-granite/granite-4.0-350m",
+    "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2",
+    "dbrx",
+    ("chat_template.jinja", *_FILES),
+)
+_SMOLLM2 = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "smollm",
+    _FILES,
+)
 
 # Best first.
 RECIPES = {

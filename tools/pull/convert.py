@@ -11,14 +11,6 @@ import numpy as np
 from llmuxd.tools.pull.catalog import Recipe
 from llmuxd.tools.pull.safetensors import Bfloat16, Safetensors
 
-SOURCE_FILES = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "model.safetensors",
-]
-
 _ARCHITECTURES = {"llama": "llama", "granitemoehybrid": "granite"}
 _TENSOR_NAMES = {
     "embed_tokens": "token_embd",
