@@ -1,4 +1,4 @@
-"""`llmuxctl gateway`: OpenAI's chat API over HTTP, as one more client of the socket."""
+"""`llmuxctl gateway`: OpenAI's HTTP APIs, as one more client of the socket."""
 
 import argparse
 import os

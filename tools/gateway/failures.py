@@ -34,6 +34,9 @@ class Failure(Exception):
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
         self.headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+        if status == 504:
+            # OpenAI's clients would otherwise try twice more, and so take three times the caller's deadline.
+            self.headers["X-Should-Retry"] = "false"
         if retry_after_ms is not None:
             self.headers["Retry-After"] = str(int(-(-retry_after_ms // 1000)))
             self.headers["Retry-After-Ms"] = str(retry_after_ms)
@@ -41,6 +44,10 @@ class Failure(Exception):
 
 def invalid(param: str, problem: str) -> Failure:
     return Failure(400, "invalid_request", f"{param} {problem}", param=param)
+
+
+def busy(reason: str) -> Failure:
+    return Failure(429, "busy", reason, retry_after_ms=1000)
 
 
 def from_daemon(error: LlmuxdError) -> Failure:

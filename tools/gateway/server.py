@@ -6,9 +6,13 @@ restarted is simply found by the next request.
 
 import asyncio
 import contextlib
-import json
+import logging
+import resource
 import signal
 import sys
+import traceback
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -16,56 +20,90 @@ from aiohttp.typedefs import Handler
 
 from llmuxd import AsyncClient, AsyncStream, LlmuxdError
 from llmuxd.protocol.address import SocketPath
-from llmuxd.protocol.limits import Limits
 from llmuxd.tools.gateway.access import check_access
+from llmuxd.tools.gateway.admission import MAX_TURNS, Admission, weigh
+from llmuxd.tools.gateway.answer import Answer
+from llmuxd.tools.gateway.bodies import Bodies
+from llmuxd.tools.gateway.chat_answer import ChatAnswer
 from llmuxd.tools.gateway.chat_request import read_chat_request
-from llmuxd.tools.gateway.completion import Completion
+from llmuxd.tools.gateway.connections import BODY_READ_BYTES, Connection, Connections, head_bytes
 from llmuxd.tools.gateway.failures import Failure, from_daemon
+from llmuxd.tools.gateway.log import QuietHandler
+from llmuxd.tools.gateway.responses_answer import ResponsesAnswer
+from llmuxd.tools.gateway.responses_request import read_responses_request
+from llmuxd.tools.gateway.translation import TurnRequest
 
-MAX_REQUESTS = 64
-BODY_TIMEOUT_S = 30
 DAEMON_WAIT_S = 5
+MAX_IDLE_CONNECTIONS = 512
+# Daemon connections that turns leave free, for `/metrics` and `/v1/models`.
+_MAX_QUERIES = 2
+# For the standard streams, the event loop, listeners, queries, and sockets just accepted or being closed.
+_SPARE_DESCRIPTORS = 40
 
 
 class Gateway:
-    def __init__(self, socket: SocketPath | None, key: str | None) -> None:
+    def __init__(self, socket: SocketPath | None, key: str | None, max_turns: int) -> None:
         self._socket = socket
         self._key = key
-        self._slots = asyncio.Semaphore(MAX_REQUESTS)
+        self._bodies = Bodies()
+        self._admission = Admission(max_turns)
+        self._queries = asyncio.Semaphore(_MAX_QUERIES)
+        self._routes = [
+            web.post("/v1/chat/completions", partial(self._run_turn, read_chat_request, ChatAnswer)),
+            web.post("/v1/responses", partial(self._run_turn, read_responses_request, ResponsesAnswer)),
+            web.get("/v1/models", self._list_models),
+            web.get("/v1/models/{name}", self._show_model),
+            web.get("/metrics", self._metrics),
+        ]
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._admit], client_max_size=Limits.message_bytes)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        app.router.add_get("/v1/models", self._list_models)
-        app.router.add_get("/v1/models/{name}", self._show_model)
-        app.router.add_get("/metrics", self._metrics)
+        app = web.Application(middlewares=[self._handle])
+        app.add_routes(self._routes)
         return app
 
     @web.middleware
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        connection = Connection.of(request)
+        connection.begin_request(request.content)
         try:
             check_access(request.headers, self._key)
-            if self._slots.locked():
-                raise Failure(429, "busy", f"{MAX_REQUESTS} requests are under way", retry_after_ms=1000)
-            async with self._slots:
-                return await handler(request)
-        except Failure as error:
-            failure = error
+            response = await handler(request)
+        except Failure as failure:
+            response = _refusal(failure)
         except LlmuxdError as error:
-            failure = from_daemon(error)
-        except web.HTTPException as error:
-            failure = Failure(
-                error.status, error.reason.lower().replace(" ", "_"), error.text or error.reason
-            )
-        return web.json_response(failure.body, status=failure.status, headers=failure.headers)
+            response = _refusal(from_daemon(error))
+            # Its frames hold the call that holds it, and so the request until the next garbage collection.
+            traceback.clear_frames(error.__traceback__)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            response = _refusal(self._not_served(request, error))
+        connection.end_request(head_bytes(request) + (response.content_length or 0))
+        return response
+
+    def _not_served(self, request: web.Request, error: web.HTTPException) -> Failure:
+        served = ", ".join(f"{route.method} {route.path}" for route in self._routes)
+        message = f"{request.method} {request.path[:128]} is not served; the gateway serves {served}"
+        failure = Failure(error.status, error.reason.lower().replace(" ", "_"), message)
+        if "Allow" in error.headers:
+            failure.headers["Allow"] = error.headers["Allow"]
+        return failure
 
     def _connect(self) -> AsyncClient:
         return AsyncClient(self._socket, DAEMON_WAIT_S)
 
+    @contextlib.asynccontextmanager
+    async def _query(self) -> AsyncIterator[AsyncClient]:
+        async with self._queries, self._connect() as client:
+            yield client
+
+    async def _model_name(self, client: AsyncClient) -> str:
+        hello = await client.hello()
+        self._admission.follow_daemon(hello["limits"]["connections_per_client"] - _MAX_QUERIES)
+        return hello["model"]
+
     async def _model(self) -> dict[str, Any]:
-        async with self._connect() as client:
-            hello = await client.hello()
-        return {"id": hello["model"], "object": "model", "created": 0, "owned_by": "llmuxd"}
+        async with self._query() as client:
+            name = await self._model_name(client)
+        return {"id": name, "object": "model", "created": 0, "owned_by": "llmuxd"}
 
     async def _list_models(self, request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [await self._model()]})
@@ -77,70 +115,79 @@ class Gateway:
         return web.json_response(model)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        async with self._connect() as client:
+        async with self._query() as client:
             text = await client.metrics()
         return web.Response(text=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        chat = read_chat_request(await _read_body(request))
-        async with self._connect() as client:
-            completion = Completion(chat, (await client.hello())["model"])
-            if chat.stream:
-                return await _send_events(request, client.stream(**chat.params), completion)
-            return web.json_response(completion.whole(await client.generate(**chat.params)))
+    async def _run_turn(
+        self,
+        read_request: Callable[[bytearray], TurnRequest],
+        answer_to: Callable[[TurnRequest, str], Answer],
+        request: web.Request,
+    ) -> web.StreamResponse:
+        payload = await self._bodies.read(request)
+        weight = weigh(payload, head_bytes(request))
+        turn = read_request(payload)
+        del payload
+        is_interactive = turn.params.get("priority") == "interactive"
+        with self._admission.place(weight, is_interactive), Connection.of(request).awaiting_turn():
+            async with self._connect() as client:
+                answer = answer_to(turn, await self._model_name(client))
+                if turn.stream:
+                    return await _send_events(request, client.stream(**turn.params), answer)
+                return web.json_response(answer.whole(await client.generate(**turn.params)))
 
 
-async def _read_body(request: web.Request) -> bytes:
-    try:
-        return await asyncio.wait_for(request.read(), BODY_TIMEOUT_S)
-    except asyncio.TimeoutError:
-        raise Failure(408, "timeout", f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
-    except (web.RequestPayloadError, ConnectionError):
-        raise Failure(400, "invalid_request", "the body does not match its length or encoding") from None
+def _refusal(failure: Failure) -> web.Response:
+    return web.json_response(failure.body, status=failure.status, headers=failure.headers)
 
 
-async def _send_events(
-    request: web.Request, stream: AsyncStream, completion: Completion
-) -> web.StreamResponse:
+async def _send_events(request: web.Request, stream: AsyncStream, answer: Answer) -> web.StreamResponse:
     # The headers wait for the first text, so that a refusal still gets its HTTP status.
     piece = await anext(stream, None)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
-        await response.write(_events(completion.chunk({"role": "assistant", "content": piece or ""})))
+        await response.write((answer.start() + (answer.text(piece) if piece else "")).encode())
         try:
             async for piece in stream:
-                await response.write(_events(completion.chunk({"content": piece})))
-            ending = _events(*completion.last_chunks(stream.reply)) + b"data: [DONE]\n\n"
+                await response.write(answer.text(piece).encode())
+            ending = answer.end(stream.reply)
         except LlmuxdError as error:
-            ending = _events(from_daemon(error).body)
-        await response.write_eof(ending)
+            ending = answer.error(from_daemon(error))
+        await response.write(ending.encode())
     return response
-
-
-def _events(*bodies: dict[str, Any]) -> bytes:
-    return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies).encode()
 
 
 def serve(socket: SocketPath | None, host: str, port: int, key: str | None) -> None:
     """Runs until SIGINT or SIGTERM."""
-    asyncio.run(_serve(Gateway(socket, key), host, port))
+    logging.basicConfig(handlers=[QuietHandler()])
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
+    # A turn takes two: its caller's socket and the daemon's.
+    max_turns = max(1, min(MAX_TURNS, descriptors // 3))
+    max_idle = max(1, min(MAX_IDLE_CONNECTIONS, descriptors - 2 * max_turns))
+    asyncio.run(_serve(Gateway(socket, key, max_turns), Connections(max_idle), host, port))
 
 
-async def _serve(gateway: Gateway, host: str, port: int) -> None:
+async def _serve(gateway: Gateway, connections: Connections, host: str, port: int) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     # Without handler_cancellation, a dropped request would be noticed only when there was text to write.
     runner = web.AppRunner(
-        gateway.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
+        gateway.application(),
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=1,
+        read_bufsize=BODY_READ_BYTES,
     )
     await runner.setup()
+    assert runner.server
     try:
-        await web.TCPSite(runner, host, port).start()
-        address, port = runner.addresses[0][:2]
-        address = f"[{address}]" if ":" in address else address
-        print(f"llmuxctl gateway: serving http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        await stopping.wait()
+        with contextlib.closing(await connections.listen(runner.server, host, port)) as listener:
+            address, port = listener.sockets[0].getsockname()[:2]
+            address = f"[{address}]" if ":" in address else address
+            print(f"llmuxctl gateway: serving http://{address}:{port}/v1", file=sys.stderr, flush=True)
+            await stopping.wait()
     finally:
         await runner.cleanup()
