@@ -37,5 +37,4 @@ def is_cut_short(reply: Reply) -> bool:
 
 
 def extra_fields(reply: Reply) -> dict[str, Any]:
-    adjusted = getattr(reply, "adjusted", None)
-    return {"adjusted": adjusted} if adjusted else {}
+    return {"adjusted": reply.adjusted} if reply.adjusted else {}
