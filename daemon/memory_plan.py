@@ -71,7 +71,7 @@ class MemoryPlan:
             + GRAMMAR_CACHE_BYTES
             + BLANK_HISTORIES * BLANK_HISTORY_BYTES
             + _SAMPLER_TOKEN_BYTES * needs.vocab_size
-            + _DECODED_GROWTH * limits.message_bytes
+            + (_DECODED_GROWTH + 1) * limits.message_bytes  # one being decoded, and one in the spare room
             + (_INDEX_BLOCK_BYTES * MAX_BLOCKS if needs.uses_disk else 0)
         )
         return {

@@ -123,6 +123,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
             ):
                 self._handle(message)
                 self._stop_input_timer()
+                self._server.input_queue.return_spare(self)
         except LlmuxdError as error:
             self.fail(error)
         if self._transport.is_closing():
@@ -138,10 +139,10 @@ class Connection(Caller, asyncio.BufferedProtocol):
             if self._input.size or self._short_input.size:
                 self._input.resize(0)
                 self._short_input.resize(0)
-                self._server.offer_input_room()
+                self._server.input_queue.offer_room()
             return True
         if not self._reserve_input():
-            self._server.wait_for_input_room(self)
+            self._server.input_queue.wait(self)
             return False
         if self.congested:
             # It is the daemon that has stopped reading, and the client is timed on its output instead.
@@ -155,15 +156,19 @@ class Connection(Caller, asyncio.BufferedProtocol):
 
     def _reserve_input(self) -> bool:
         """Messages of ordinary length have room of their own, so stalled huge ones cannot hold them up."""
+        if self._server.input_queue.has_spare(self):
+            return True
         known = max(self._decoder.pending_bytes, self._decoder.buffered_bytes)
         # The decoder's buffer grows by an eighth at a time.
         is_short = known <= self._limits.message_bytes // 4 and not self._input.size
         if is_short and self._short_input.try_resize((known + READ_BYTES) * 9 // 8):
             return True
-        if not self._input.try_resize(self._limits.message_bytes * 9 // 8 + LARGE_READ_BYTES):
-            return False
-        self._short_input.resize(0)
-        return True
+        if self._input.try_resize(self._limits.message_bytes * 9 // 8 + LARGE_READ_BYTES):
+            self._short_input.resize(0)
+            return True
+        # A process that has other messages under way can wait for their room.
+        held = sum(self._server.budget.held(use, self.client) for use in (Use.SHORT_INPUT, Use.INPUT))
+        return held == self._short_input.size and self._server.input_queue.borrow_spare(self)
 
     def _stop_input_timer(self) -> None:
         if self._input_timer:

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from collections import Counter
 from collections.abc import Callable
 
 from llmuxd.daemon.memory.buffers import BufferBudget
@@ -10,13 +9,13 @@ from llmuxd.daemon.memory.shares import Charge, Scope, Shares
 from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.server.connection import LARGE_READ_BYTES, Connection
 from llmuxd.daemon.server.dispatch import Dispatcher
+from llmuxd.daemon.server.input_queue import InputQueue
 from llmuxd.daemon.turns.operation import Caller
 from llmuxd.protocol.codec import Request
 from llmuxd.protocol.limits import Limits
 
 _OPERATOR_PLACES = 4
 _PROBATION_SECONDS = 0.5
-_INPUT_RETRY_SECONDS = 0.05
 
 
 def app_connections(limits: Limits) -> int:
@@ -44,8 +43,7 @@ class Server:
         self.connections: dict[Connection, Charge] = {}
         # One for all: it is emptied before the loop reads again.
         self.read_buffer = memoryview(bytearray(LARGE_READ_BYTES))
-        self._awaiting_input_room: dict[Connection, None] = {}
-        self._input_retry: asyncio.TimerHandle | None = None
+        self.input_queue = InputQueue()
         self._loop = asyncio.get_running_loop()
 
     async def listen(self, listener: socket.socket) -> asyncio.Server:
@@ -93,22 +91,4 @@ class Server:
     def forget(self, connection: Connection) -> None:
         if place := self.connections.pop(connection, None):
             place.resize(0)
-        self._awaiting_input_room.pop(connection, None)
-
-    def wait_for_input_room(self, connection: Connection) -> None:
-        self._awaiting_input_room[connection] = None
-        if self._input_retry is None:
-            self._input_retry = self._loop.call_later(_INPUT_RETRY_SECONDS, self._retry_input)
-
-    def offer_input_room(self) -> None:
-        if self._input_retry:
-            self._input_retry.cancel()
-            self._input_retry = self._loop.call_later(0, self._retry_input)
-
-    def _retry_input(self) -> None:
-        self._input_retry = None
-        waiting, self._awaiting_input_room = self._awaiting_input_room, {}
-        # A process with many long messages waiting lets one with few go first.
-        counts = Counter(connection.client for connection in waiting)
-        for connection in sorted(waiting, key=lambda connection: counts[connection.client]):
-            connection.serve()
+        self.input_queue.forget(connection)

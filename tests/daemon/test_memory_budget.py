@@ -17,6 +17,8 @@ from llmuxd.daemon.kv.owners import SYSTEM
 from llmuxd.daemon.kv.spans import KEY_BYTES, Span
 from llmuxd.protocol.codec import encode_request
 from llmuxd.protocol.limits import MIB
+from llmuxd.tools.bench.greedy import greedy_app
+from llmuxd.tools.soak.tiny_models import write_tiny_model
 from support.daemon import wait_until
 from support.wire import Wire
 
@@ -105,16 +107,34 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, 
             send(*[("session.history", {"session": sessions[0].id})] * 40)
         for _ in range(40):
             send(*[("generate", {"prompt": "🌡" + " " * 30_000, "priority": "background"})] * 8)
-        for _ in range(100):
+        for _ in range(90):
             send(unfinished=encode_request(1, "tokenize", {"text": "x" * 1_000_000})[:-1])
+        # One process cannot fill the reserves.
+        for kind in ("histories", "huge turns", "huge turns", "long turns"):
+            stack.enter_context(greedy_app(daemon.socket, kind, "background", emoji=True))
         limit = client.hello()["limits"]["buffer_bytes"]
-        wait_until(lambda: client.status()["memory"]["buffered_bytes"] > 0.9 * limit)
+        wait_until(lambda: client.status()["memory"]["buffered_bytes"] > 0.8 * limit)
         late.sendall(largest[-1:])
         assert late.recv(4096).startswith(b"\x94\x01\x01")
         plan = client.status()["memory"]["plan"]
         print(f"peak {peak_bytes(daemon) / MIB:.1f} MiB, plan {sum(plan.values()) / MIB:.1f} MiB")
         assert peak_bytes(daemon) <= sum(plan.values()) <= mib * MIB
         assert "buffer space" in client.diagnostics()["snapshots"][-1]["reason"]
+
+
+def test_histories_that_are_unloaded_are_not_kept_alive_by_reading_ahead(start_daemon, tmp_path):
+    write_tiny_model(model := tmp_path / "long.gguf", "llama", context=65_536)
+    daemon = start_daemon(model, context=65_536, buffer_bytes="8M")
+    with daemon.client() as client:
+
+        def append(numbers):
+            for number in numbers:
+                client.open(name=str(number)).append("user", "🌡" + " " * 60_000)
+            return client.status()["memory"]["resident_bytes"]
+
+        when_full = append(range(16))
+        # These would hold 24 MiB.
+        assert append(range(16, 64)) < when_full + 8 * MIB
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as another user")

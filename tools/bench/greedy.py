@@ -20,7 +20,7 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import KIB, MIB
 from llmuxd.tools.bench.schemas import wide_schema
 
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS = 0.1
 _WORDS = ("door", "light", "camera", "north", "open", "seven", "alarm", "quiet")
 
 
@@ -71,9 +71,9 @@ class _App:
         return f"{self._rng.getrandbits(40)}{self._mark}"
 
     def _fitting(self, text: str) -> str:
-        while len(self._link.call("tokenize", text=text)["tokens"]) > self._hello["context"] * 3 // 4:
-            text = text[: len(text) * 3 // 4]
-        return text
+        sample = text[:2048]
+        tokens = len(self._link.call("tokenize", text=sample)["tokens"])
+        return text[: self._hello["context"] * 3 // 4 * len(sample) // tokens]
 
     @functools.cached_property
     def _prose(self) -> str:
@@ -230,9 +230,10 @@ def main() -> None:
     step = functools.partial(method, _App(arguments.socket, arguments.priority, arguments.emoji))
     refusal = _take(step, most_steps)
     print(json.dumps(refusal), flush=True)
-    while not select.select([sys.stdin], [], [], _RETRY_SECONDS)[0]:
-        if refusal:
-            _take(step, most_steps)
+    with contextlib.suppress(ConnectionError):  # the daemon has been stopped
+        while not select.select([sys.stdin], [], [], _RETRY_SECONDS)[0]:
+            if refusal:
+                _take(step, most_steps)
 
 
 if __name__ == "__main__":

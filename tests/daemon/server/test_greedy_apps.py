@@ -65,6 +65,27 @@ def test_beside_three_greedy_apps(start_daemon, tiny_model, kind, priority, what
         assert_served(daemon)
 
 
+def test_beside_apps_that_fill_the_queue_with_interactive_turns(connect):
+    daemon, wire = connect(**BUFFERS)
+    with contextlib.ExitStack() as apps:
+        for _ in range(3):
+            assert (
+                "queue"
+                in apps.enter_context(greedy_app(daemon.socket, "short turns", "interactive"))["message"]
+            )
+        normal = wire.send("session.chat", session=wire.open(), text="hi", max_tokens=4, temperature=0)
+        assert wire.chat(wire.open(priority="interactive"), "hello")["finish"] == "length"
+    # It was given a place, but nothing runs ahead of a waiting interactive turn.
+    assert wire.result(normal)["finish"] == "length"
+
+
+def test_a_long_message_is_answered_however_full_others_keep_the_buffers(connect):
+    daemon, wire = connect(**BUFFERS)
+    with greedy_app(daemon.socket, "long turns", "background"):
+        ids = [wire.send("tokenize", text="x" * 900_000) for _ in range(3)]
+        assert [wire.error(id)["code"] for id in ids] == ["too_large"] * 3
+
+
 def test_one_app_alone_has_most_of_the_queue_and_its_own_interactive_turn_is_served(connect):
     _, wire = connect(waiting_turns_per_session=300)
     session = wire.open()
