@@ -164,9 +164,11 @@ def test_it_reports_a_lost_daemon_and_finds_the_next(start_daemon, smol_model):
     daemon = start_daemon(smol_model)
     with serving(daemon) as gateway, gateway.openai() as client:
         chunks = client.chat.completions.create(**QUESTION, stream=True, extra_body=ENDLESS)
+        events = client.responses.create(model="any", input=CAPITAL, stream=True, extra_body=ENDLESS)
         daemon.kill()
-        with pytest.raises(openai.APIError, match="connection to llmuxd was lost"):
-            list(chunks)
+        for stream in (chunks, events):
+            with pytest.raises(openai.APIError, match="connection to llmuxd was lost"):
+                list(stream)
         daemon.start()
         assert client.chat.completions.create(**QUESTION, max_tokens=1).usage.completion_tokens == 1
 

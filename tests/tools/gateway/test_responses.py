@@ -3,13 +3,12 @@
 import json
 from typing import Literal
 
-import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from support.gateway import RESPONSES
-from support.turns import CAPITAL, ENDLESS
+from support.turns import CAPITAL
 
 QUESTION = {"model": "any", "input": CAPITAL, "temperature": 0}
 
@@ -60,15 +59,6 @@ def test_a_schema_whole_and_streamed(responses):
     assert responses.parse(**QUESTION, text_format=Answer).output_parsed == Answer(city="Paris")
     with responses.stream(**QUESTION, text_format=Answer) as stream:
         assert stream.get_final_response().output_parsed == Answer(city="Paris")
-
-
-def test_an_error_within_a_stream_is_raised(responses):
-    options = ENDLESS | {"timeout_ms": 2000}
-    responses.create(**QUESTION, max_output_tokens=1)
-    events = responses.create(**QUESTION, stream=True, extra_body=options)
-    with pytest.raises(openai.APIError) as caught:
-        list(events)
-    assert caught.value.code == "timeout"
 
 
 @pytest.mark.parametrize(
