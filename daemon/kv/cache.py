@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from llmuxd.daemon.engine.step import Load
 from llmuxd.daemon.kv.disk import StoredBlock
+from llmuxd.daemon.kv.eviction import eviction_order
 from llmuxd.daemon.kv.owners import SYSTEM, Owner, Payer
 from llmuxd.daemon.kv.pool import Lane, Pool
 from llmuxd.daemon.kv.restore import BlockRead
@@ -19,9 +20,8 @@ MayWait = Callable[[Lane], bool]
 MAX_FRAGMENTATION = 0.25
 # Writing ahead keeps this share of the pool free or already on disk, so that eviction does not wait.
 _READY_SHARE = 0.2
-# A lane's worth counts turns. These say for how many more turns some lanes are spared.
+# A lane's worth counts turns. One that a session claims is spared for this many more.
 _CLAIM_BONUS = 8
-_SYSTEM_BONUS = 64
 
 
 class KvCache:
@@ -224,17 +224,8 @@ class KvCache:
 
     # Eviction
 
-    def _eviction_order(self) -> list[Lane]:
-        """The idle lanes, least worthy first."""
-        pool = self.pool
-        idle = sorted((lane for lane in pool.lanes if not lane.active), key=lambda lane: lane.worth)
-        systems = [lane for lane in idle if len(lane.tokens) <= lane.claims.get(SYSTEM, 0)]
-        # An app may use a new system prompt every time, so only the latest few are spared.
-        spared = systems[::-1][: (len(pool.lanes) + len(pool.free_sequences)) // 3]
-        return sorted(idle, key=lambda lane: lane.worth + (_SYSTEM_BONUS if lane in spared else 0))
-
     def _next_victim(self, spare: Lane | None = None) -> Lane | None:
-        return min(self._eviction_order(), key=lambda lane: lane is spare, default=None)
+        return min(eviction_order(self.pool), key=lambda lane: lane is spare, default=None)
 
     def _evict_tail(self, lane: Lane, may_wait: MayWait) -> bool:
         """Evicts an idle lane's last block. False if that must wait for the disk."""
@@ -262,7 +253,7 @@ class KvCache:
     def defragment(self) -> None:
         """Evicts idle lanes' partial blocks until fragmentation is within its bound."""
         pool = self.pool
-        for lane in self._eviction_order():
+        for lane in eviction_order(self.pool):
             if pool.fragmentation <= MAX_FRAGMENTATION:
                 return
             if len(lane.tokens) % pool.block_tokens:
@@ -303,7 +294,7 @@ class KvCache:
     def _prepare_eviction(self, spiller: Spiller, ready_blocks: int, most: int | None) -> bool:
         shortfall = ready_blocks - self.pool.free_blocks
         needs_sequence = not self.pool.free_sequences
-        for lane in self._eviction_order():
+        for lane in eviction_order(self.pool):
             if shortfall <= 0 and not needs_sequence:
                 break
             own_blocks = sum(block.references == 1 for block in lane.blocks)

@@ -13,6 +13,8 @@ from llmuxd.daemon.scheduler.pace import Pace
 # However fast the engine, a block is worth this wait: less is lost in the jitter of a busy machine.
 _LEAST_BLOCK_SECONDS = 0.1
 _LEAST_RESTORE_SECONDS = 1.0
+# Under a CPU quota the whole daemon is paused, and a read or a write sits out a few such pauses.
+_HAND_OVERS = 5
 # A job that nobody is watching sits out a pause of this many blocks' worth.
 _PAUSE_BLOCKS = 10
 # For the sake of less urgent KV, an interactive turn takes at most this much longer over a block.
@@ -26,13 +28,15 @@ class Room:
         self._clock = clock
         self.prompt_allocation = Timing()
         self.decode_allocation = Timing()
+        self.hand_over = Timing()  # to the engine's thread and back
         self.failures = 0
         self.on_failure: Callable[[str, int], None] = lambda reason, blocks: None
 
     @property
     def block_worth(self) -> float:
         """The seconds that it is worth waiting, to avoid computing a block."""
-        return max(_LEAST_BLOCK_SECONDS, self._pace.seconds_to_read(self._cache.pool.block_tokens))
+        jitter = max(_LEAST_BLOCK_SECONDS, _HAND_OVERS * self.hand_over.percentiles()["p95_ms"] / 1000)
+        return max(jitter, self._pace.seconds_to_read(self._cache.pool.block_tokens))
 
     def acquire(self, job: Job) -> bool:
         started, dropped = self._clock(), self._cache.dropped_blocks
@@ -89,7 +93,9 @@ class Room:
         """False once the disk has taken as long over one block as the engine would over all that are left."""
         disk, queue = self._cache.disk, restore.awaited
         assert disk
-        if queue.waited > max(_LEAST_RESTORE_SECONDS, self._pace.seconds_to_read(restore.tokens_left)):
+        if queue.waited > max(
+            _LEAST_RESTORE_SECONDS, self.block_worth, self._pace.seconds_to_read(restore.tokens_left)
+        ):
             queue.given_up = True
             return False
         return not (queue is disk.writes and queue.given_up) and disk.reads.block_seconds <= self.block_worth

@@ -51,6 +51,7 @@ class Scheduler:
         self._cancelled: list[Job] = []
         self._batch: Batch = []
         self._replying_since: float | None = None
+        self._planned_at = 0.0
         self.counters = Counters()
         self.release_delay = Timing()
 
@@ -114,6 +115,7 @@ class Scheduler:
         if not (self._batch or self._pool.ops):
             return None
         ops, self._pool.ops = self._pool.ops, []
+        self._planned_at = self._clock()
         reads_urgently = urgent and not all(job.streaming for job, _ in self._batch)
         threads = self.pace.full_threads if reads_urgently else self.pace.threads
         return Step(ops, [feed for _, feed in self._batch], threads)
@@ -164,6 +166,8 @@ class Scheduler:
 
     def apply(self, result: StepResult) -> None:
         batch, self._batch = self._batch, []
+        if result.outcome is Outcome.COMPUTED and not any(job.has_picked for job, _ in batch):
+            self.room.hand_over.record(max(0.0, self._clock() - self._planned_at - result.seconds))
         self.cache.after_step()
         if result.outcome is Outcome.INTERRUPTED:
             self._roll_back(batch)

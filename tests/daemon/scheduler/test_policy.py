@@ -45,7 +45,8 @@ def test_an_urgent_turn_takes_the_blocks_of_a_lower_one_which_resumes_from_disk(
     rig.run(ended(urgent))
     assert not background.listener.tokens
     rig.run()
-    assert (background.listener.outcomes, background.computed_prompt) == (["stop"], 500)
+    # It did not wait for the two blocks that found no staging slot.
+    assert (background.listener.outcomes, background.computed_prompt) == (["stop"], 500 + 2 * 16)
 
 
 def test_a_stalled_reader_gives_up_its_blocks_to_anyone():

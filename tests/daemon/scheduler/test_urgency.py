@@ -7,7 +7,7 @@ import pytest
 
 from llmuxd.daemon.kv.pool import Pool
 from llmuxd.daemon.scheduler.job import Rank
-from support.rig import Rig, ended, text
+from support.rig import Rig, converse, ended, text
 
 
 def steps_to_first_text(rig, prompt):
@@ -67,6 +67,14 @@ def test_a_long_interactive_prompt_is_read_without_a_break_and_its_reply_flows()
     job = rig.submit(text(9, 3000), range(300, 320), Rank.INTERACTIVE)
     rig.run(ended(job))
     assert [job.computed for job in lower] == before
+
+
+def test_a_backlog_does_not_wash_an_interactive_conversation_out_of_the_pool():
+    rig = Rig()
+    converse(rig, 1, text(1, 200), rank=Rank.INTERACTIVE)
+    for number in range(2, 50):
+        converse(rig, number, text(number, 100))
+    assert converse(rig, 1, [*text(1, 200), 5], rank=Rank.INTERACTIVE).computed_prompt == 1
 
 
 def test_a_step_that_is_only_partly_of_use_to_it_is_interrupted():
