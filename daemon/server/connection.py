@@ -37,6 +37,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._limits = server.limits
         self._decoder = codec.Decoder(self._limits.message_bytes)
         self._written = 0
+        self._is_overdrawn = False
         self._input_timer: asyncio.TimerHandle | None = None
         self._output_timer: asyncio.TimerHandle | None = None
         self._ending_timer: asyncio.TimerHandle | None = None
@@ -205,13 +206,18 @@ class Connection(Caller, asyncio.BufferedProtocol):
         except (ValueError, OverflowError, TypeError) as error:
             data = codec.encode_error(request_id, as_error(error))
         self._send(data)
+        if overdraft and self._output.size and not self._output.room:
+            self._is_overdrawn = True
 
     def _output_room(self, overdraft: int) -> int:
         budget, room = self._server.budget, self._output.room
         if self.congested:
             # Answers that were under way when it stalled leave room for its process's other connections.
             return max(0, min(room, budget.limit // 4 - self._output.size))
-        if budget.held(Use.OUTPUT, self.client):
+        # One overdraft at a time for a process, or it could take the reserves with them.
+        if not overdraft or any(
+            other.client == self.client and other._is_overdrawn for other in self._server.connections
+        ):
             return room
         return max(room, min(overdraft, budget.limit + overdraft - budget.used))
 
@@ -245,6 +251,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
             self._output_timer = self._after_timeout(functools.partial(self._watch_output, read))
 
     def resume_writing(self) -> None:
+        self._is_overdrawn = False
         self._output.resize(0)
         if self._output_timer:
             self._output_timer.cancel()

@@ -88,8 +88,8 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, 
         for index in range(20):
             client.open(name=str(index)).append("user", " " * 16_000)
         # The tokenizer's caches and the grammar cache at their largest.
-        for _ in range(3):
-            client.tokenize("".join(chr(rng.randrange(0x1F300, 0x1F5FF)) for _ in range(32_000)))
+        with greedy_app(daemon.socket, "tokenizing", emoji=True):
+            pass
         for index in range(12):
             words = [f"{index}-{rng.random()}" for _ in range(1200)]
             client.generate(prompt="a", max_tokens=1, json_schema={"enum": words})

@@ -19,8 +19,8 @@ from llmuxd.tools.bench.rig import SYSTEM, Rig
 # Caches first, then bytes, then counts, which would have the rest refused.
 _TOGETHER = (
     *("tokenizing", "named histories", "histories", "tools", "unfinished input", "schemas", "huge turns"),
-    *("unread output", "appends", "long turns", "short turns", "largest messages"),
-    *("names", "sessions", "connections"),
+    *("unread output", "appends", "long turns", "short turns"),
+    *("names", "names", "names", "sessions", "sessions", "connections", "largest messages"),
 )
 _ALL = "all together"
 _QUIET_TIMEOUT_MS = 60_000

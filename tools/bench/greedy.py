@@ -157,12 +157,10 @@ class _App:
 
     def tokenizing(self) -> None:
         """Text that no cache has seen, at the most tokens for its length."""
-        first, count = (
-            ord(self._mark) - 64,
-            self._hello["limits"]["history_bytes"] // len(self._mark.encode()),
-        )
-        text = "".join(chr(first + self._rng.randrange(64)) for _ in range(count))
-        for _ in range(4):
+        first, width = (0x21, 1) if self._mark.isascii() else (0x20000, 4)
+        letters = [chr(first + offset) for offset in range(94)]
+        for _ in range(3):
+            text = "".join(self._rng.choices(letters, k=self._hello["limits"]["history_bytes"] // width))
             self._link.send("tokenize", text=text)
         self._link.call("tokenize", text=text)
 
@@ -191,7 +189,7 @@ KINDS: dict[str, tuple[Callable[[_App], None], int]] = {
     "connections": (_App.connections, 2000),
     "unread output": (_App.unread_output, 40),
     "unfinished input": (_App.unfinished_input, 40),
-    "tokenizing": (_App.tokenizing, 2),
+    "tokenizing": (_App.tokenizing, 3),
     "largest messages": (_App.largest_messages, 4),
 }
 

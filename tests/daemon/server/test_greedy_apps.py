@@ -45,7 +45,7 @@ def assert_served(daemon):
     [
         ("short turns", "normal", "queue"),
         ("long turns", "background", "buffers"),
-        ("appends", "interactive", "buffers"),
+        ("appends", "normal", "buffers"),
         ("tools", "normal", "buffers"),
         ("histories", "interactive", "buffers"),
         ("sessions", "normal", "sessions"),

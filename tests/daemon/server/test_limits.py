@@ -152,8 +152,7 @@ def test_an_operator_can_still_look_when_the_buffers_are_full(connect):
     wait_until(lambda: held_by(wire)["bytes"] > 0.75 * MIB)
     wait_until(lambda: wire.response(wire.send("session.history", session=session))[0])
     assert_busy(wire.refusal("session.history", session=session), MIB)
-    operator = Wire(daemon.socket, uid=os.geteuid())
-    assert all(operator.call(method) for method in ("metrics", "diagnostics", "session.list"))
+    assert all(wire.call(method) for method in ("metrics", "diagnostics", "session.list"))
 
 
 def test_histories_are_bounded_by_the_buffers_and_leave_room_for_turns(connect):
