@@ -258,6 +258,9 @@ class DiskTier:
         def finish(_: object) -> None:
             block.changes -= 1
 
+        # Renames would pile up without bound. A stale name costs at most the block, at the next start.
+        if self.writes.stalled:
+            return
         old = block.name
         block.named_for = min(block.owners, key=lambda owner: (-owner.kind, owner.session))
         if block.name != old:
