@@ -11,9 +11,10 @@ import pytest
 from llmuxd.protocol.codec import encode_error, encode_notification, encode_response
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import MIB
-from llmuxd.tools.soak.command import main, soak
+from llmuxd.tools.soak.command import main
 from llmuxd.tools.soak.gauges import Gauges
 from llmuxd.tools.soak.link import Link, Tally
+from llmuxd.tools.soak.parts import Soak
 from llmuxd.tools.soak.run import Length
 from llmuxd.tools.soak.verdict import describe, judge
 
@@ -23,7 +24,8 @@ CLEAN_LOG = "llmuxd: stopped\n"
 @pytest.fixture(scope="module")
 def short_soak(tiny_model):
     with tempfile.TemporaryDirectory(prefix="llmuxd-") as directory:
-        return soak(Path(directory), tiny_model(), Length(turns=1200), 1, print, threads=1)
+        soak = Soak(Path(directory), tiny_model(), {"threads": 1}, print)
+        return asyncio.run(soak.mix(Length(turns=1200)))
 
 
 def test_a_short_soak_passes_under_real_pressure(short_soak):

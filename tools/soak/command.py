@@ -1,65 +1,21 @@
-"""Starts a daemon in a temporary directory, soaks it and prints the verdict."""
+"""The soak's command line."""
 
 import argparse
 import asyncio
 import functools
-import sys
+import signal
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from llmuxd.daemon.model_store import default_model
-from llmuxd.tools.bench.process import BenchError, Process, is_listening
-from llmuxd.tools.soak.app import STALL_SECONDS
+from llmuxd.tools.bench.process import BenchError
+from llmuxd.tools.soak.check import Check
 from llmuxd.tools.soak.link import Fault
-from llmuxd.tools.soak.run import APPS, Length, Outcome, Run
-from llmuxd.tools.soak.script import WINDOW
-from llmuxd.tools.soak.verdict import Check, describe, judge
+from llmuxd.tools.soak.parts import PARTS, Soak
+from llmuxd.tools.soak.run import APPS, Length
 
 _DEFAULT_SECONDS = 1200
-_LOG_LINES = 40
-_DAEMON_OPTIONS = {
-    # Far less than the apps' histories, so that turns are suspended and blocks evicted all the time.
-    "context": WINDOW,
-    "kv_tokens": 4 * WINDOW,
-    # All the apps are one process, and each has a second session and connection at times.
-    "sessions_per_client": 256,
-    "connections_per_client": 256,
-    "unread_output_timeout_ms": STALL_SECONDS * 1000,
-}
-# A disk tier of twice the model's size holds a few hundred blocks, so it too fills and turns over.
-_DISK_BYTES_PER_MODEL_BYTE = 2
-_LEAST_DISK_BYTES = 4 * 1024 * 1024
-
-
-def soak(
-    directory: Path, model: Path, length: Length, seed: int, say: Callable[[str], None], **options: object
-) -> tuple[Outcome, list[Check]]:
-    """`options` are configuration keys. A broken promise raises Fault, with the log's last lines."""
-    socket, state, log = directory / "llmuxd.sock", directory / "state", directory / "log"
-    disk_bytes = max(_LEAST_DISK_BYTES, _DISK_BYTES_PER_MODEL_BYTE * model.stat().st_size)
-    places = {"model": model, "socket": socket, "state_dir": state, "kv_disk_bytes": disk_bytes}
-    options = {**_DAEMON_OPTIONS, **places, **options}
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value is not None]
-    process = Process([sys.executable, "-m", "llmuxd.daemon", *flags], log)
-    process.wait_until(lambda: is_listening(socket))
-    try:
-        outcome = asyncio.run(Run(socket, process.pid, length, seed, say).outcome())
-        # Listed before the stop, which would tidy away what a running daemon had forgotten.
-        block_files = [path.name for path in state.glob("kv/*/*")]
-        process.stop()
-    except (Fault, OSError) as fault:
-        raise Fault(f"{fault}\n{_log_ending(log)}") from None
-    finally:
-        process.stop(kill=True)
-    checks = judge(outcome, log.read_text(errors="replace"), block_files)
-    if not checks[0].passed:
-        say(_log_ending(log))
-    return outcome, checks
-
-
-def _log_ending(log: Path) -> str:
-    return "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
+_DEFAULT_BACKLOG_SECONDS = 180
 
 
 def _positive(text: str) -> int:
@@ -71,15 +27,28 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m llmuxd.tools.soak",
-        description=f"Drives a daemon of its own with {APPS} unruly apps, and checks its promises.",
+        description=f"Checks the promises of a daemon of its own under greedy apps and {APPS} unruly ones.",
         epilog="The daemon's state goes under $TMPDIR. SIGTERM ends the run early, with a verdict.",
     )
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", type=Path, metavar="FILE", help="default: what `llmuxctl pull` fetched")
     model.add_argument("--tiny", action="store_true", help="use a random-weight model; needs llmuxd[pull]")
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--seconds", type=_positive, metavar="N", help=f"default {_DEFAULT_SECONDS}")
+    length.add_argument(
+        "--seconds", type=_positive, metavar="N", help=f"of the mixed load; default {_DEFAULT_SECONDS}"
+    )
     length.add_argument("--turns", type=_positive, metavar="N")
+    parser.add_argument(
+        "--backlog-seconds",
+        type=_positive,
+        default=_DEFAULT_BACKLOG_SECONDS,
+        metavar="N",
+        help="of the urgency part; default %(default)s",
+    )
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    parser.add_argument(
+        "--slowdown", type=_positive, default=1, metavar="N", help="let the daemon run for 1/N of the time"
+    )
     parser.add_argument("--seed", type=int, default=1, metavar="N")
     parser.add_argument("--memory", metavar="SIZE", help="the daemon's budget")
     parser.add_argument("--threads", type=_positive, metavar="N", help="the daemon's engine threads")
@@ -105,12 +74,17 @@ def _model(parser: argparse.ArgumentParser, arguments: argparse.Namespace, direc
     return model
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = _parser()
-    arguments = parser.parse_args(argv)
+async def _run(soak: Soak, arguments: argparse.Namespace) -> list[Check]:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, soak.stop.set)
     length = (
         Length(turns=arguments.turns) if arguments.turns else Length(arguments.seconds or _DEFAULT_SECONDS)
     )
+    return await soak.run(arguments.only, length, arguments.backlog_seconds)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
     say = functools.partial(print, flush=True)
     with tempfile.TemporaryDirectory(prefix="llmuxd-soak-") as name:
         model = _model(parser, arguments, Path(name))
@@ -119,12 +93,14 @@ def main(argv: list[str] | None = None) -> int:
             "threads": arguments.threads,
             "kv_write_burst_bytes": arguments.kv_writes,
         }
+        soak = Soak(Path(name), model, options, say, arguments.seed, arguments.slowdown)
         try:
-            outcome, checks = soak(Path(name), model, length, arguments.seed, say, **options)
+            checks = asyncio.run(_run(soak, arguments))
         except (Fault, BenchError) as fault:
             say(f"FAILED {fault}")
             return 1
         except KeyboardInterrupt:
             return 130
-    say("\n".join([*describe(outcome), *map(str, checks)]))
-    return int(any(check.passed is False for check in checks))
+    failures = [check.name for check in checks if check.passed is False]
+    say(f"\nFAILED {'; '.join(failures)}" if failures else "\nno check failed")
+    return int(bool(failures))

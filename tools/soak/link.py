@@ -3,15 +3,17 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import msgpack
 
 from llmuxd.protocol.codec import NOTIFICATION, RESPONSE, encode_request
 from llmuxd.protocol.errors import Code
+
+T = TypeVar("T")
 
 # What a turn may end in although nothing is wrong.
 _TURN_ERRORS = (Code.BUSY, Code.TIMEOUT, Code.CONTEXT_OVERFLOW)
@@ -38,6 +40,24 @@ class Tally:
     streams_compared: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     actions: Counter[str] = field(default_factory=Counter)
+
+
+async def until_fault(work: Callable[[Tally], Awaitable[T]]) -> T:
+    """Gives `work` a tally, and raises the first fault that is reported to it."""
+    faults: list[Exception] = []
+
+    def on_fault(fault: Exception) -> None:
+        faults.append(fault)
+        if len(faults) == 1:
+            task.cancel()
+
+    task = asyncio.ensure_future(work(Tally(on_fault)))
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if faults:
+            raise faults[0] from None
+        raise
 
 
 class Call:
@@ -83,7 +103,11 @@ class Link(asyncio.Protocol):
         tag, streams = next(self._tags), params.get("stream") is True
         if method in _TURN_METHODS:
             allowed += _TURN_ERRORS
-        call = self._pending[tag] = Call(tag, method, allowed, streams)
+        call = Call(tag, method, allowed, streams)
+        if self.lost.is_set():
+            call.end(None, Code.DISCONNECTED)
+            return call
+        self._pending[tag] = call
         self._tally.requests += 1
         self.transport.write(encode_request(tag, method, params | {"stream": tag} if streams else params))
         return call

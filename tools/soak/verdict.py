@@ -1,44 +1,29 @@
 """Judges a finished run, and describes it."""
 
 from collections import Counter
-from typing import NamedTuple
 
 from llmuxd.protocol.limits import KIB, MIB
+from llmuxd.tools.soak.check import Check, judge_logs
 from llmuxd.tools.soak.gauges import private_level
-from llmuxd.tools.soak.run import APPS, Outcome, held
+from llmuxd.tools.soak.run import APPS, Outcome
+from llmuxd.tools.soak.watcher import held
 
 _MOST_GROWTH_BYTES = MIB
 # With fewer, histories and the daemon's bounded caches are still filling, and that looks like a leak.
 _LEAST_WARM_UP_TURNS = 25 * APPS
 
 
-class Check(NamedTuple):
-    name: str
-    passed: bool | None  # None if the run was too short to tell
-    figures: str
-
-    def __str__(self) -> str:
-        mark = {True: "ok", False: "FAILED", None: "n/a"}[self.passed]
-        return f"{mark:7}{self.name}: {self.figures}"
-
-
 def judge(outcome: Outcome, log: str, block_files: list[str]) -> list[Check]:
     """`log` and `block_files` are what the daemon left when it was stopped."""
     tally, status, before, after = outcome.tally, outcome.status, outcome.before, outcome.after
     kv, budget = status["kv"], status["memory"]["budget_bytes"]
-    tracebacks = log.count(" at\nllmuxd:   File ") + log.count("Traceback")
-    stopped = log.rstrip().endswith("stopped")
     # A named session's files end in its id. Others are rightly there for as long as the index lists them.
     leftovers = sum(name.rpartition(".")[2].isdecimal() for name in block_files)
     leftovers += abs(len(block_files) - kv["disk_blocks"])
     warm_threads = max(reading.threads for reading in (before, *outcome.gauges.warm_up))
     most_threads = max(reading.threads for reading in (after, *outcome.gauges.readings))
     return [
-        Check(
-            "no crash or internal error",
-            stopped and not tracebacks and not kv["disk_errors"],
-            f"{tracebacks} tracebacks, {kv['disk_errors']} disk errors, {'' if stopped else 'no '}clean stop",
-        ),
+        judge_logs([log], kv["disk_errors"]),
         Check(
             "every request answered once",
             tally.requests == tally.answers + tally.abandoned,
