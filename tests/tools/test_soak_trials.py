@@ -84,20 +84,20 @@ def test_one_refusal_is_unfair_and_no_visit_is_no_verdict():
     [
         (20, 8, 1, True),  # each waits for a step to be interrupted
         (1, 5000, 2, True),  # the whole machine stalls
-        (1, 30, 100, True),  # a text worker is held up, and a tiny model's steps are quick
+        (1, 30, 40, True),  # a text worker is held up, and a tiny model's steps are quick
         (1, 120_000, 4000, False),  # one waits for the backlog
-        (20, 3000, 100, False),  # each waits for the running turn
+        (20, 3000, 40, False),  # each waits for the running turn
     ],
 )
 def test_a_probe_is_late_only_if_others_were_served_meanwhile(speed, count, queue_ms, passed_by, passes):
     usual = Probe(speed, 30 * speed, speed, 0)
     loaded = [usual] * (20 - count) + [usual._replace(queue_ms=queue_ms * speed, passed_by=passed_by)] * count
-    assert judge_urgency([usual] * 20, loaded, Backlog(600, 192, 100, 10_000))[0].passed is passes
+    assert judge_urgency([usual] * 20, loaded, Backlog(600, 100, 10_000))[0].passed is passes
 
 
 def test_a_backlog_that_stands_still_fails():
     probes = [Probe(1, 30, 1, 0)] * 20
-    assert failures(judge_urgency(probes, probes, Backlog(600, 192, 0, 0))) == ["background turns go on"]
+    assert failures(judge_urgency(probes, probes, Backlog(600, 0, 0))) == ["background turns go on"]
 
 
 def test_waste_and_hidden_waste_are_told_apart():

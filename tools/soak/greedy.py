@@ -22,10 +22,6 @@ _ENDLESS = {"temperature": 0, "max_tokens": 256}
 _STORY = "Write a very long story about these things: "
 
 
-def backlog_reply_tokens(window: int) -> int:
-    return min(192, window // 8)
-
-
 class GreedyApp:
     """Calls `on_full` with what it holds, each time that it can get no more."""
 
@@ -93,7 +89,7 @@ class GreedyApp:
         await self._queue(words, self._limits["queued_turns"] + 2 * _BEYOND, priority=priority, **_ENDLESS)
 
     async def keep_backlog(self) -> None:
-        options = _ENDLESS | {"max_tokens": backlog_reply_tokens(self._window)}
+        options = _ENDLESS | {"max_tokens": min(192, self._window // 8)}
         await self._queue(_BACKLOG_WORDS, BACKLOG_TURNS, priority="background", **options)
 
     async def append_behind_chats(self) -> None:

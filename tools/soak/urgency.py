@@ -8,14 +8,18 @@ from typing import NamedTuple
 from llmuxd.tools.bench.results import median, since_ms
 from llmuxd.tools.soak.check import Check
 from llmuxd.tools.soak.crowd import crowd
-from llmuxd.tools.soak.greedy import BACKLOG, backlog_reply_tokens
+from llmuxd.tools.soak.greedy import BACKLOG
 from llmuxd.tools.soak.trial import Trial
 from llmuxd.tools.soak.watcher import finished_turns
 
 _IDLE_PROBES = 10  # before the backlog, and as many after it, in case the machine's load has changed
 _MOST_PROBES = 1000
+_SYSTEM_WORDS = 200
 # The pause between probes, in idle probes' times, which leaves most of the engine to the backlog.
 _PAUSE = 8
+# A probe should wait for one step at most, but a tiny model takes several while its text is being prepared.
+_LATE_STEPS = 12
+_VERY_LATE_STEPS = 48
 
 
 class Probe(NamedTuple):
@@ -27,13 +31,14 @@ class Probe(NamedTuple):
 
 class Backlog(NamedTuple):
     seconds: float
-    reply_tokens: int  # of each turn
     finished_turns: int
     computed_tokens: int  # between probes
 
 
 async def try_urgency(trial: Trial, seconds: float) -> list[Check]:
-    session = (await trial.call("session.open", system="Be brief.", priority="interactive"))["session"]
+    # Too long to fit beside a background turn, so that one has to make way.
+    system = trial.filler.text(_SYSTEM_WORDS, trial.hello["context"] // 8)
+    session = (await trial.call("session.open", system=system, priority="interactive"))["session"]
     await _probe(trial, session)  # reads the system prompt
     idle = await _probe_idle(trial, session)
     pause = max(seconds / _MOST_PROBES, _PAUSE * median([probe.first_text_ms for probe in idle]) / 1000)
@@ -63,7 +68,7 @@ async def try_urgency(trial: Trial, seconds: float) -> list[Check]:
     idle += await _probe_idle(trial, session)
     await trial.clear()
     finished = finished_turns(last) - finished_turns(first) - len(loaded)
-    backlog = Backlog(seconds, backlog_reply_tokens(trial.hello["context"]), finished, computed)
+    backlog = Backlog(seconds, finished, computed)
     trial.say(_table({"idle": idle, f"{seconds:.0f} s of backlog": loaded}))
     return judge_urgency(idle, loaded, backlog)
 
@@ -107,9 +112,8 @@ def judge_urgency(idle: list[Probe], loaded: list[Probe], backlog: Backlog) -> l
     def count_late(milliseconds: float, steps: float) -> int:
         return sum(probe.queue_ms > milliseconds and probe.passed_by > steps for probe in loaded)
 
-    # None may wait for the length of a background reply, and most not for an eighth of one.
-    very_late = count_late(2 * (idle_ms + hiccup_ms), backlog.reply_tokens)
-    late = count_late(2 * idle_ms, backlog.reply_tokens / 8)
+    very_late = count_late(2 * (idle_ms + hiccup_ms), _VERY_LATE_STEPS)
+    late = count_late(2 * idle_ms, _LATE_STEPS)
     worst = max(loaded)
     return [
         Check(
