@@ -5,6 +5,7 @@ import contextlib
 import time
 from typing import NamedTuple
 
+from llmuxd.protocol.status import Status
 from llmuxd.tools.bench.results import median, since_ms
 from llmuxd.tools.soak.check import Check
 from llmuxd.tools.soak.crowd import crowd
@@ -20,6 +21,7 @@ _PAUSE = 8
 # A probe should wait for one step at most, but a tiny model takes several while its text is being prepared.
 _LATE_STEPS = 12
 _VERY_LATE_STEPS = 48
+_PROMPT_TOKENS_PER_STEP = 32
 
 
 class Probe(NamedTuple):
@@ -83,6 +85,11 @@ async def _computed_tokens(trial: Trial) -> int:
     return scheduler["prompt_tokens"] + scheduler["completion_tokens"]
 
 
+def _weighted_steps(status: Status) -> float:
+    """A slow engine reads a prompt in few, long steps, so those count for more."""
+    return status["scheduler"]["steps"] + status["scheduler"]["prompt_tokens"] / _PROMPT_TOKENS_PER_STEP
+
+
 async def _probe_idle(trial: Trial, session: int) -> list[Probe]:
     probes = []
     for _ in range(_IDLE_PROBES):
@@ -97,7 +104,7 @@ async def _probe(trial: Trial, session: int) -> Probe:
     status_ms = since_ms(started)
     text = trial.filler.text(8, 32)
     reply = await trial.call("session.chat", session=session, text=text, max_tokens=1, stream=True)
-    steps = (await trial.watcher.status())["scheduler"]["steps"] - before["scheduler"]["steps"]
+    steps = _weighted_steps(await trial.watcher.status()) - _weighted_steps(before)
     timing = reply["timing"]
     passed_by = steps * timing["queue_ms"] / since_ms(started)
     await trial.call("session.reset", session=session)  # so that every probe is the same work
