@@ -16,14 +16,7 @@ from llmuxd.tools.soak.run import Length
 from llmuxd.tools.soak.slowdown import Slowdown
 from llmuxd.tools.soak.urgency import Backlog, Probe, judge_urgency
 
-SMALL = {
-    "threads": 1,
-    "context": 512,
-    "kv_tokens": 512,
-    "queued_turns": 48,
-    "sessions": 32,
-    "connections": 32,
-}
+SMALL = {"threads": 1, "context": 512, "kv_tokens": 512, "queued_turns": 48, "sessions": 32}
 
 
 @pytest.fixture
@@ -63,12 +56,14 @@ def test_the_daemon_passes_each_trial(make_soak, part, slowdown, check, line):
 
 
 def test_a_quiet_app_that_is_locked_out_fails_the_soak(make_soak, monkeypatch):
-    monkeypatch.setattr("llmuxd.tools.soak.fairness.KINDS", {"connections": KINDS["connections"]})
+    monkeypatch.setattr(
+        "llmuxd.tools.soak.fairness.KINDS", {"sessions with tools": KINDS["sessions with tools"]}
+    )
     said = []
-    # The soak's own connection takes the only place.
-    checks = asyncio.run(make_soak(said, connections=1).trial("fairness", try_fairness))
+    # One place cannot be shared.
+    checks = asyncio.run(make_soak(said, sessions=1).trial("fairness", try_fairness))
     assert failures(checks) == ["a quiet app is served"]
-    assert said[1].count("`busy` at connect") == 3
+    assert said[1].count("`busy` at session.open") == 3
 
 
 def test_one_refusal_is_unfair_and_no_visit_is_no_verdict():

@@ -94,6 +94,7 @@ async def _visit(trial: Trial, options: Any) -> str:
                 return "passed over"
     finally:
         await link.hang_up()
+    await trial.watcher.status()  # by which time the daemon has seen it leave
     if call.error == Code.DISCONNECTED:
         return f"`{', '.join(link.fatal_errors) or Code.DISCONNECTED.value}` at connect"
     return f"`{call.error}` at {call.method}" if call.error else SERVED
