@@ -8,7 +8,6 @@ From a reserve, one may hold a quarter of what the others have left of it. So ea
 quarters to the next, and nothing ever has to be taken back.
 """
 
-from collections import Counter
 from enum import Enum
 from typing import NamedTuple
 
@@ -49,6 +48,12 @@ def _quarter(free: int, held: int) -> int:
     return min(free, max(1, (free + held) // 4) - held)
 
 
+def _count(held: dict[Client | int, int], client: Client, amount: int) -> None:
+    for holder in (client, client.uid):
+        if total := held.pop(holder, 0) + amount:
+            held[holder] = total
+
+
 class Shares:
     def __init__(
         self,
@@ -66,15 +71,16 @@ class Shares:
         self.used = 0
         self._interactive_reserve = interactive_reserve
         self._reserve = default_reserve(capacity - interactive_reserve) if reserve is None else reserve
+        self._common = capacity - interactive_reserve - self._reserve
         # More than the interactive reserve, whose use comes out of it, but leaving half to quiet processes.
         self._user_reserve = min(self._reserve // 2, max(self._reserve // 4, interactive_reserve + 1))
         # By client and by uid. Only those that hold something have an entry.
-        self._held: Counter[Client | int] = Counter()
-        self._held_interactive: Counter[Client | int] = Counter()
+        self._held: dict[Client | int, int] = {}
+        self._held_interactive: dict[Client | int, int] = {}
 
     def held(self, holder: Client | int) -> int:
         """What a process holds, or a uid."""
-        return self._held[holder]
+        return self._held.get(holder, 0)
 
     def limit_for(self, client: Client) -> int:
         """The configured limit that a refused client has met."""
@@ -85,12 +91,9 @@ class Shares:
     def add(self, client: Client, amount: int, interactive: bool = False) -> None:
         """Records what is taken, whether or not there is room. A negative amount gives it back."""
         self.used += amount
-        for held in (self._held, self._held_interactive) if interactive else (self._held,):
-            for holder in (client, client.uid):
-                if total := held.get(holder, 0) + amount:
-                    held[holder] = total
-                else:
-                    held.pop(holder, None)
+        _count(self._held, client, amount)
+        if interactive:
+            _count(self._held_interactive, client, amount)
 
     def room(self, client: Client, interactive: bool = False) -> int:
         """How much more the client may take."""
@@ -98,6 +101,8 @@ class Shares:
 
     def full_scope(self, client: Client, amount: int, interactive: bool = False) -> Scope | None:
         """The widest share that has no room for `amount` more, or None if the client may take it."""
+        if self.used + amount <= self._common and self._held.get(client, 0) + amount <= self.per_process:
+            return None
         daemon, user, process = self._rooms(client, interactive)
         if amount <= process:
             return None
@@ -108,13 +113,12 @@ class Shares:
         # An app's backlog does not count against its own interactive work.
         held = self._held_interactive if interactive else self._held
         extra = self._interactive_reserve if interactive else 0
-        free = self.capacity - self._interactive_reserve - self.used
-        daemon = free + extra
-        user = max(daemon - self._user_reserve, _quarter(daemon, held[client.uid]))
+        daemon = self.capacity - self._interactive_reserve - self.used + extra
+        user = max(daemon - self._user_reserve, _quarter(daemon, held.get(client.uid, 0)))
         # The interactive reserve comes last, so that calling everything interactive gains an app little.
         divisible = max(user - extra, min(user, extra))
-        process = max(free - self._reserve, _quarter(divisible, held[client]))
-        return daemon, user, min(process, self.per_process - self._held[client])
+        process = max(self._common - self.used, _quarter(divisible, held.get(client, 0)))
+        return daemon, user, min(process, self.per_process - self.held(client))
 
 
 def default_reserve(capacity: int) -> int:

@@ -1,13 +1,19 @@
 """The order in which text work is done."""
 
 import asyncio
+import random
 import threading
 import weakref
 
 from llmuxd.daemon.memory.shares import Client
 from llmuxd.daemon.scheduler.job import Rank
+from llmuxd.daemon.sessions.history import History, Message
+from llmuxd.daemon.sessions.window import Window
+from llmuxd.daemon.tokens import make_tokens
 from llmuxd.daemon.turns.operation import Origin
 from llmuxd.daemon.workers import FairWorker, TextWorkers
+from support.tiny_daemon import restart
+from support.wire import Wire
 
 LONG = 20_000
 
@@ -64,3 +70,24 @@ def test_short_work_passes_long_work_and_cancelled_work_is_freed_at_once():
         await running
 
     asyncio.run(run())
+
+
+def test_a_turn_is_sized_by_the_history_that_it_may_have_to_trim():
+    history = History(messages=(Message("user", "x" * 400),) * 20, stem=make_tokens([0] * 2000))
+    roomy, full = (Window(None, tokens, 128 * 1024, may_drop=True) for tokens in (8192, 2048))
+    assert roomy.fitting_work(history, 10, room=256) < history.size < full.fitting_work(history, 10, room=256)
+
+
+def test_a_long_interactive_session_is_loaded_ahead_of_a_burst_of_long_work(start_daemon, tiny_model):
+    daemon = start_daemon(tiny_model())
+    with Wire(daemon.socket) as wire:
+        urgent = wire.open(name="voice", priority="interactive")
+        for _ in range(60):
+            wire.call("session.append", session=urgent, role="user", text="word " * 20)
+    with restart(daemon) as wire:
+        rng = random.Random(1)
+        burst = [("tokenize", {"text": rng.randbytes(5000).hex()}) for _ in range(200)]
+        # The daemon reads them faster than it works through them.
+        request = wire.send_together(*burst, ("session.history", {"session": urgent}))[-1]
+        assert len(wire.result(request)["messages"]) == 60
+        assert len(wire.received) < len(burst)
