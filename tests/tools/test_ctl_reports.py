@@ -82,7 +82,7 @@ def test_wait_lasts_until_the_daemon_serves(start_daemon, tiny_model):
 
 
 def test_an_operator_gets_in_when_apps_hold_every_connection(start_daemon, tiny_model):
-    daemon = start_daemon(tiny_model(), connections=12)
+    daemon = start_daemon(tiny_model(), connections=12, connections_per_client=12)
     clients = []
     with pytest.raises(LlmuxdError, match="busy"):
         for _ in range(13):

@@ -20,7 +20,7 @@ from llmuxd.tools.bench.rig import SYSTEM, Rig
 _TOGETHER = (
     *("tokenizing", "named histories", "histories", "tools", "unfinished input", "schemas", "huge turns"),
     *("unread output", "appends", "long turns", "short turns"),
-    *("names", "names", "names", "sessions", "sessions", "connections", "largest messages"),
+    *("names", "names", "names", "sessions", "sessions", "largest messages", "connections"),
 )
 _ALL = "all together"
 _QUIET_TIMEOUT_MS = 60_000
