@@ -6,6 +6,7 @@ from collections.abc import Callable
 from llmuxd.daemon.kv.cache import MAX_FRAGMENTATION, KvCache
 from llmuxd.daemon.kv.owners import REUSED
 from llmuxd.daemon.kv.pool import Block
+from llmuxd.daemon.scheduler.flood import FloodGuard
 from llmuxd.daemon.scheduler.job import Job, Rank
 from llmuxd.daemon.scheduler.lookup import MAX_GUESSES
 from llmuxd.daemon.scheduler.pace import Pace, step_cost
@@ -31,6 +32,7 @@ class Admission:
         self.running: list[Job] = []
         self.defer_long_background = False
         self.suspensions = 0
+        self._flood_guard = FloodGuard()
         self._next_promoted: Job | None = None
         self._passed_over = 0.0  # the cost of the steps that have gone before it
 
@@ -41,8 +43,9 @@ class Admission:
             job.rank is Rank.INTERACTIVE and not (job.streaming or job.paused) for job in self.running
         )
 
-    def record(self, served: Rank, cost: float) -> None:
-        if Rank.INTERACTIVE < served < Rank.BACKGROUND:
+    def record(self, served: list[Job], cost: float) -> None:
+        self._flood_guard.record(served, cost)
+        if Rank.INTERACTIVE < served[0].rank < Rank.BACKGROUND:
             self._passed_over += cost
 
     def update(self) -> None:
@@ -53,6 +56,7 @@ class Admission:
                 job.lane.promised = self._blocks_for(job, _GROWTH_TOKENS)
                 promises_grew = True
         if self.waiting:
+            self._flood_guard.demote(self.waiting, self.running)
             self._promote()
             while self._admit_next():
                 pass
@@ -108,9 +112,8 @@ class Admission:
             cost = step_cost(len(job.tokens)) + _GROWTH_TOKENS * step_cost(1)
             if self._passed_over >= cost * self._pace.background_divisor:
                 for each in [each for each in self.waiting if job in (each, each.after)]:
-                    self.waiting.remove(each)
-                    each.rank, each.order = Rank.NORMAL, -1
-                    self.waiting.add(each, next_up=True)
+                    each.order = -1
+                    self.waiting.move(each, Rank.NORMAL, next_up=True)
 
     def _leads(self, leader: Job, follower: Job, resident: int) -> bool:
         """Whether `leader` is about to compute a stretch that `follower` also needs."""

@@ -69,6 +69,7 @@ class Job:
 
     # The rest is the scheduler's.
     order: int = 0
+    demoted: bool = False  # from `interactive`, as a part of a flood
     blocked_since: float | None = None  # since when eviction has been waiting for the disk
     moved_at: float = 0.0  # when it was admitted, or last loaded a block
     ended_at: float | None = None

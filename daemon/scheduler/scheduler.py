@@ -177,7 +177,7 @@ class Scheduler:
             self.counters.steps += 1
             self.counters.batch_tokens = self._batcher.record(batch)
             self.pace.record(self.counters.batch_tokens, result.seconds)
-            self.admission.record(batch[0][0].rank, step_cost(self.counters.batch_tokens))
+            self.admission.record([job for job, _ in batch], step_cost(self.counters.batch_tokens))
             for (job, feed), pick in zip(batch, result.picks, strict=True):
                 self._advance(job, feed, pick)
 

@@ -35,6 +35,11 @@ class WaitQueue:
         if not clients[job.client]:
             del clients[job.client]
 
+    def move(self, job: Job, rank: Rank, next_up: bool = False) -> None:
+        self.remove(job)
+        job.rank = rank
+        self.add(job, next_up)
+
     def rotate(self, served: Job) -> None:
         """Sends a job's client to the back, unless its next job is a part of the same turn."""
         if served.client in (clients := self._ranks[served.rank]):

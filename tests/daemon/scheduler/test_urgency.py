@@ -116,3 +116,24 @@ def test_planning_a_step_looks_at_few_of_the_waiting_turns(monkeypatch):
     assert len(matches) == 2
     rig.half_step()
     assert len(matches) <= 10
+
+
+@pytest.mark.parametrize("rank", [Rank.NORMAL, Rank.BACKGROUND])
+@pytest.mark.parametrize("at_once", [2, 30])
+def test_a_flood_of_interactive_prompts_does_not_shut_out_another_process(rank, at_once):
+    rig, seeds, flood = Rig(), itertools.count(1), []
+    quiet = rig.submit(text(0, 100), rank=rank, client=1)
+    while not quiet.listener.outcomes:
+        flood = [job for job in flood if not job.listener.outcomes]
+        while len(flood) < at_once:
+            flood.append(rig.submit(text(next(seeds), 300), reply=(), rank=Rank.INTERACTIVE))
+        rig.half_step()
+        assert rig.scheduler.counters.prompt_tokens < 10_000
+
+
+def test_interactive_turns_sent_one_at_a_time_always_go_first():
+    rig = Rig()
+    backlog = rig.submit(text(0, 100), rank=Rank.NORMAL, client=1)
+    for seed in range(1, 20):
+        rig.run(ended(rig.submit(text(seed, 300), reply=(), rank=Rank.INTERACTIVE)))
+    assert not backlog.computed_prompt

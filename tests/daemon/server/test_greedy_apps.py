@@ -73,10 +73,8 @@ def test_beside_apps_that_fill_the_queue_with_interactive_turns(connect):
                 "queue"
                 in apps.enter_context(greedy_app(daemon.socket, "short turns", "interactive"))["message"]
             )
-        normal = wire.send("session.chat", session=wire.open(), text="hi", max_tokens=4, temperature=0)
-        assert wire.chat(wire.open(priority="interactive"), "hello")["finish"] == "length"
-    # It was given a place, but nothing runs ahead of a waiting interactive turn.
-    assert wire.result(normal)["finish"] == "length"
+        for priority in ("normal", "interactive"):
+            assert wire.chat(wire.open(priority=priority), "hello")["finish"] == "length"
 
 
 def test_a_long_message_is_answered_however_full_others_keep_the_buffers(connect):

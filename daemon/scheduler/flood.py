@@ -1,0 +1,49 @@
+"""Keeps a process from shutting the others out by calling a whole backlog `interactive`.
+
+Nothing goes ahead of an interactive turn. But turns that queue behind their own kind for a long time are more
+than a process's share, so while another process waits for the engine, they wait among the normal ones.
+"""
+
+import itertools
+from collections import Counter
+
+from llmuxd.daemon.scheduler.job import Job, Rank
+from llmuxd.daemon.scheduler.wait_queue import WaitQueue
+
+# The unbroken interactive work that others sit out, in the units of `step_cost`: some 1,200 tokens of prompt.
+_PATIENCE = 400.0
+# Each unit of lower work makes up for this many, so it gets about a sixth of the time.
+_REPAYMENT = 5
+
+
+def _is_asked_interactive(job: Job) -> bool:
+    return job.rank is Rank.INTERACTIVE or job.demoted
+
+
+class FloodGuard:
+    def __init__(self) -> None:
+        self._debt = 0.0
+
+    def record(self, served: list[Job], cost: float) -> None:
+        change = cost if all(map(_is_asked_interactive, served)) else -_REPAYMENT * cost
+        self._debt = max(0.0, min(self._debt + change, 2 * _PATIENCE))
+
+    def demote(self, waiting: WaitQueue, running: list[Job]) -> None:
+        if self._debt < _PATIENCE:
+            return
+        turns = [job for job in itertools.chain(waiting, running) if job.picker and not job.paused]
+        counts = Counter(job.client for job in turns if _is_asked_interactive(job) and job.after is None)
+        flooding = {client for client, count in counts.items() if count > 1}
+        others = [job for job in turns if job.client not in flooding and not _is_asked_interactive(job)]
+        if not (flooding and others):
+            self._debt = 0.0
+            return
+        # Running turns keep their priority, unless it is their places that are wanted.
+        places_wanted = any(job.lane is None for job in others)
+        for job in turns:
+            if job.client in flooding and job.rank is Rank.INTERACTIVE:
+                if job.lane is None:
+                    waiting.move(job, Rank.NORMAL)
+                elif places_wanted:
+                    job.rank = Rank.NORMAL
+                job.demoted = job.rank is Rank.NORMAL
