@@ -61,6 +61,7 @@ class Storage:
         self._counters = StoredCounters(self.directory, writable=is_ours)
         self.ids = SessionIds(self._counters, max((record.id for record in self.records), default=0))
         layout = f"{loaded.shape.kv_type} {config.block_tokens} {engine_version()}"
+        layout += loaded.model.kv_variant(loaded.shape.cells)
         self.kv_fingerprint = digest(loaded.fingerprint + layout.encode())
         self.disk: DiskTier | None = self._open_disk(config, loaded) if is_ours else None
 
