@@ -14,6 +14,7 @@ from llmuxd.daemon.tokens import Tokens, make_tokens
 BREAK = "\udc80"
 # The engine needs about 100 bytes of memory for a byte of text, and some splitters recurse on long runs.
 _CHUNK_CHARS = 2048
+_CACHED_CHUNK_BYTES = 2560  # a byte can take a token of its own, which would make the cache megabytes
 _LAST_WORD_START = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 # Some models make these control tokens, but a reply's tool calls are found by them.
 _VISIBLE = (b"<tool_call>", b"</tool_call>")
@@ -24,7 +25,7 @@ class Vocabulary:
         self._vocab = model.vocab
         self.size = model.vocab_size
         self.piece = functools.lru_cache(maxsize=2048)(self.read_piece)
-        self._encode_chunk = functools.lru_cache(maxsize=128)(self._tokenize)
+        self._tokenize_cached = functools.lru_cache(maxsize=128)(self._tokenize)
         specials = self._find_specials()
         self._visible = {token: name for token, name in specials.items() if name in _VISIBLE}
         names = [name.decode(errors="replace") for name in specials.values()]
@@ -111,6 +112,10 @@ class Vocabulary:
             if offset == len(data) or data[offset] & 0xC0 != 0x80:
                 kept_count, kept_offset = count, offset
         return generated[:kept_count] + self.encode(self.escape(data[kept_offset:].decode()), continues=True)
+
+    def _encode_chunk(self, text: str) -> Tokens:
+        is_small = len(text.encode()) <= _CACHED_CHUNK_BYTES
+        return self._tokenize_cached(text) if is_small else self._tokenize(text)
 
     def _tokenize(self, text: str) -> Tokens:
         data = text.encode()
