@@ -5,7 +5,7 @@ import random
 
 from llmuxd.protocol.errors import Code
 from llmuxd.tools.soak.link import Link, Tally
-from llmuxd.tools.soak.run import held
+from llmuxd.tools.soak.watcher import held
 from support.daemon import wait_until
 
 CLIENTS = 8

@@ -32,6 +32,7 @@ RELIEF = {
     "heat": "cool the board, or give llmuxd fewer `threads`",
     "memory": "stop other programs, or give llmuxd less `memory`",
     "latency": "send less at once, use a smaller model, or raise `first_text_target_ms`",
+    "disk": "check the storage under the state directory, and the kernel's log",
 }
 RESTART = "restart it (systemctl restart llmuxd) if this lasts, and read its log (journalctl -u llmuxd)"
 
