@@ -18,6 +18,12 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
+class UnenforceableError(LlmuxdError):
+    """A schema is well formed, but the compiler cannot hold a reply to it."""
+
+    reason = ""
+
+
 @dataclass
 class Compilation:
     max_depth: int
@@ -68,9 +74,11 @@ def too_large(message: str, limit: int) -> LlmuxdError:
     return LlmuxdError(Code.TOO_LARGE, message, limit=limit)
 
 
-def unenforceable(keyword: str, reason: str = "") -> LlmuxdError:
+def unenforceable(keyword: str, reason: str = "") -> "UnenforceableError":
     message = f"the schema keyword {quoted(keyword)} cannot be enforced {reason}"
-    return invalid(message.rstrip(), keyword=keyword[:40])
+    error = UnenforceableError(Code.INVALID_REQUEST, message.rstrip(), keyword=keyword)
+    error.reason = reason
+    return error
 
 
 def quoted(name: str) -> str:

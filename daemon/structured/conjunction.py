@@ -1,14 +1,15 @@
 """Several schemas that one value must satisfy together, read as if they were one."""
 
+import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from llmuxd.daemon.structured.compilation import spend
-from llmuxd.daemon.structured.keywords import TYPE_KEYWORDS, TYPES, is_number
+from llmuxd.daemon.structured.distinct import identity
+from llmuxd.daemon.structured.keywords import TYPE_KEYWORDS, TYPES, Part, Schema, is_number
 from llmuxd.daemon.structured.numerals import Interval
-
-Schema = dict[str, Any] | bool
+from llmuxd.daemon.structured.strings import matches
 
 _TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
@@ -19,20 +20,24 @@ def type_of(value: Any) -> str:
     return _TYPE_NAMES[type(value)]
 
 
-def identity(value: Any) -> Hashable:
-    """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
-    spend(1)
-    if isinstance(value, dict):
-        return frozenset(zip(value, map(identity, value.values()), strict=True))
+def shape_of(value: dict[str, Any] | list[Any], holder: Part) -> Part:
+    """A schema that only this object or array satisfies."""
+    values = value.values() if isinstance(value, dict) else value
+    inner = [holder.derive("const", enum=[each]) for each in values]
     if isinstance(value, list):
-        return "array", *map(identity, value)
-    return ("boolean", value) if isinstance(value, bool) else value
+        return holder.derive(
+            "const", type="array", prefixItems=inner, minItems=len(inner), maxItems=len(inner)
+        )
+    properties = dict(zip(value, inner, strict=True))
+    return holder.derive(
+        "const", type="object", properties=properties, required=value, maxProperties=len(value)
+    )
 
 
 class Conjunction:
-    """Its parts' `$ref`, `allOf`, `anyOf` and `oneOf` have already been followed."""
+    """The keywords that lead from its parts to other schemas have already been followed."""
 
-    def __init__(self, parts: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, parts: Iterable[Part]) -> None:
         self.parts = tuple(parts)
 
     def all(self, keyword: str) -> list[Any]:
@@ -58,15 +63,31 @@ class Conjunction:
         return allowed
 
     def implied_types(self) -> set[str]:
-        return {name for name, keywords in TYPE_KEYWORDS.items() if any(map(self.all, keywords))}
+        stated = {keyword for part in self.parts if not part.cause for keyword in part}
+        return {name for name, keywords in TYPE_KEYWORDS.items() if not stated.isdisjoint(keywords)}
+
+    def written_types(self) -> list[str]:
+        types = self.types() if self.all("type") else self.implied_types() or set(TYPES)
+        return [name for name in TYPES if name in types and not (name == "integer" and "number" in types)]
+
+    def excluded(self) -> list[Any]:
+        values = [value for values in self.all("notEnum") for value in values]
+        spend(len(values) // 2)
+        return values
+
+    def constants_of(self, name: str) -> list[bool | None]:
+        """The booleans, or the null, that are not ruled out."""
+        excluded = set(map(identity, self.excluded()))
+        values = (True, False) if name == "boolean" else (None,)
+        return [value for value in values if identity(value) not in excluded]
 
     def values(self) -> list[Any] | None:
-        """What `enum` and `const` leave of the allowed types, or None if there is neither."""
-        lists = self.all("enum") + [[value] for value in self.all("const")]
-        if not lists:
+        """What `enum` leaves of the allowed types, or None if there is none."""
+        if not (lists := self.all("enum")):
             return None
+        spend(sum(len(repr(values)) // 16 + len(values) for values in lists))
         first, *others = ({identity(value): value for value in reversed(values)} for values in lists)
-        common, types = set(first).intersection(*others), self.types()
+        common, types = set(first).intersection(*others) - set(map(identity, self.excluded())), self.types()
         return [value for key, value in first.items() if key in common and type_of(value) in types]
 
     def required(self) -> dict[str, None]:
@@ -74,24 +95,59 @@ class Conjunction:
         spend(len(names) // 4)
         return names
 
-    def property_schemas(self, name: str) -> list[Schema]:
-        spend(len(self.parts))
-        # A part's patternProperties may exempt the name from its additionalProperties, so it is left out.
-        return [
-            part.get("properties", {}).get(
-                name, "patternProperties" in part or part.get("additionalProperties", True)
-            )
-            for part in self.parts
-        ]
+    def needs(self) -> dict[str, list[str]]:
+        """The properties that each must come with."""
+        needs: dict[str, list[str]] = {}
+        for dependencies in self.all("dependentRequired"):
+            for name, others in dependencies.items():
+                spend(1 + len(others) // 4)
+                needs.setdefault(name, []).extend(others)
+        return needs
+
+    def names(self) -> dict[str, None]:
+        needs = self.needs()
+        names = dict.fromkeys(
+            itertools.chain(*self.all("properties"), self.required(), needs, *needs.values())
+        )
+        spend(len(names) // 4)
+        return names
+
+    def is_closed(self) -> bool:
+        """Keys that nothing names or matches are valid by default, but a model that may invent keys does."""
+        if others := self.all("additionalProperties"):
+            return False in others
+        names_keys = any(
+            part.keys() & {"properties", "patternProperties"} for part in self.parts if not part.cause
+        )
+        needs_more = self.counts("Properties")[0] > len(self.names()) and not self.all("patternProperties")
+        return names_keys and not needs_more
+
+    def property_schemas(self, name: str, strictly: bool = False) -> list[Schema]:
+        """Those that any validator might apply or, if `strictly`, those that all would."""
+        patterns = list(itertools.chain(*self.all("patternProperties")))
+        surely, maybe = (
+            [each for each in patterns if matches(each, name, widest)] for widest in (False, True)
+        )
+        return self.schemas_for(name, surely, maybe) if strictly else self.schemas_for(name, maybe, surely)
+
+    def schemas_for(
+        self, name: str | None, applied: Collection[str], exempting: Collection[str]
+    ) -> list[Schema]:
+        """For a key that gets the schemas of some patterns, and that some keep from being additional."""
+        spend(1 + len(self.parts) // 2)
+        schemas: list[Schema] = []
+        for part in self.parts:
+            patterns = part.get("patternProperties", {})
+            schemas += (patterns[pattern] for pattern in applied if pattern in patterns)
+            if name in part.get("properties", ()):
+                schemas.append(part["properties"][name])
+            elif "additionalProperties" in part and not any(pattern in patterns for pattern in exempting):
+                schemas.append(part["additionalProperties"])
+        return schemas
 
     def item_schemas(self) -> tuple[list[list[Schema]], list[Schema]]:
         """The schemas for each leading position of an array, and those for the rest."""
-        layouts = [
-            (part["items"], part.get("additionalItems", True))
-            if isinstance(part.get("items"), list)
-            else (part.get("prefixItems", []), part.get("items", True))
-            for part in self.parts
-        ]
+        layouts = [(part.get("prefixItems", []), part.get("items", True)) for part in self.parts]
         num_leading = max((len(leading) for leading, _ in layouts), default=0)
         spend(num_leading * len(layouts))
         positions = [

@@ -1,7 +1,7 @@
 """The punctuation of JSON objects and arrays, around values that are already compiled."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llmuxd.daemon.structured.members import Members, Presence
@@ -27,12 +27,9 @@ class Layout(NamedTuple):
     def key(self, name: str) -> bytes:
         return self.literal(name) + self.colon
 
-    def object(self, values: Mapping[bytes, Node], extra: Node | None, presence: Presence) -> Node:
-        return series(b"{", Members(values, extra, self.comma, presence), b"}")
-
-    def array(self, leading: Sequence[Node], rest: Node, least: int, most: int | None) -> Node:
+    def items(self, leading: Sequence[Node], rest: Node, least: int, most: int | None) -> Node:
         if not leading or most == 0:
-            return series(b"[", self.listing(rest, least, most), b"]")
+            return self.listing(rest, least, most)
         leading = leading[:most]
         num_more = None if most is None else most - len(leading)
         items = repeat(series(self.comma, rest), max(least - len(leading), 0), num_more)
@@ -40,11 +37,14 @@ class Layout(NamedTuple):
             items = series(self.comma if index else b"", leading[index], items)
             if index >= least:
                 items = optional(items)
-        return series(b"[", items, b"]")
+        return items
+
+    def items_with(self, wanted: Node, other: Node) -> Node:
+        return series(repeat(series(other, self.comma)), wanted, repeat(series(self.comma, other)))
 
     def distinct_array(self, values: Sequence[bytes], least: int, most: int | None) -> Node:
         """Any of the values in any order, each at most once."""
-        members = Members(dict.fromkeys(values, Series()), None, self.comma, Presence(least, most))
+        members = Members(dict.fromkeys(values, Series()), Choice(), self.comma, Presence(least, most))
         return series(b"[", members, b"]")
 
 

@@ -5,9 +5,11 @@ A state is every stack that the text so far can have led to, each waiting for a 
 """
 
 import codecs
+from collections.abc import Iterator
 from typing import Any
 
 from llmuxd.daemon.structured.compilation import too_large
+from llmuxd.daemon.structured.distinct import OPEN, OPENING, Reading
 from llmuxd.daemon.structured.memo import Memo
 from llmuxd.daemon.structured.program import (
     CALL,
@@ -30,11 +32,13 @@ MAX_STATE_BYTES = 32 * 1024
 _MAX_STATE_WORK = 4000
 _MAX_CALL_WORK = 20_000
 _WORK_PER_BYTE = 100
+_MAX_SEARCH_WORK = 100_000
+
+_AFTER_DIGITS = sum(1 << byte for byte in b".e,]}")
 
 _GRAMMAR_BYTES = 600
 _STATE_BYTES = 360
 _REGISTER_BYTES = 160
-_MACHINE_WORK = 4
 
 _Stack = tuple[Any, ...]
 
@@ -84,8 +88,9 @@ class Grammar:
             if operation == byte:
                 moved.append((*stack[:-1], address + 1))
             elif operation == RUN:
-                self.work += _MACHINE_WORK
-                steps = self.program.machines[code[address + 1]].steps(stack[-2])
+                machine = self.program.machines[code[address + 1]]
+                self.work += machine.work
+                steps = machine.steps(stack[-2])
                 moved += [(*stack[:-2], register, address) for step, register in steps if step == byte]
             elif operation >= SET and masks[code[address + 1]] >> byte & 1:
                 (moved if operation == SET else opened).append((*stack[:-1], address + 2))
@@ -132,7 +137,7 @@ class Grammar:
                 pending.append((*stack[:-1], self.program.machines[code[address + 1]].start, address + 2))
             elif operation == RUN:
                 machine, below, register = self.program.machines[code[address + 1]], stack[:-2], stack[-2]
-                work += _MACHINE_WORK
+                work += machine.work
                 if any(machine.steps(register)):
                     waiting.append(stack)
                 if machine.can_end(register):
@@ -205,6 +210,29 @@ class State:
             self.grammar.memo.store(self.notes, "forced", text, 40 + len(text))
         return text
 
+    def digit_counts(self) -> int:
+        """At or in a JSON number: bit n is set if its whole part can have exactly n more digits.
+
+        Searching for that from outside may not end, since some numerals each have a state of their own.
+        """
+        counts: int | None = self.notes.get("digits")
+        if counts is None:
+            counts = self._find_digit_counts() | (self.can_end or bool(self.next_bytes & _AFTER_DIGITS))
+            self.grammar.memo.store(self.notes, "digits", counts)
+        return counts
+
+    def _find_digit_counts(self) -> int:
+        code, machines = self.grammar.program.code, self.grammar.program.machines
+        counts, others = 0, []
+        for stack in self._stacks:
+            told = machines[code[stack[-1] + 1]].digit_counts(stack[-2]) if code[stack[-1]] == RUN else None
+            counts |= told or 0
+            others += [stack] * (told is None)
+        for digit in b"0123456789":
+            if moved := self.grammar.move(tuple(others), digit):
+                counts |= self.grammar.state_from(tuple(moved)).digit_counts() << 1
+        return counts
+
     def _find_forced(self) -> bytes:
         text, state = bytearray(), self
         work_limit = self.grammar.work + _MAX_CALL_WORK + _WORK_PER_BYTE * MAX_FORCED_BYTES
@@ -218,5 +246,89 @@ class State:
 
     def _build_successor(self, byte: int) -> "State":
         successor = self.grammar.state_from(tuple(self.grammar.move(self._stacks, byte)))
+        if byte in b"[{" and any(self._opens_distinct(stack, byte) for stack in self._stacks):
+            successor = _DistinctState(successor, Reading().opened(byte))
         self.grammar.memo.store(self._successors, byte, successor)
         return successor
+
+    def _opens_distinct(self, stack: _Stack, byte: int) -> bool:
+        return stack[-2:-1] == (OPENING,) and bool(self.grammar.move((stack,), byte))
+
+
+class _DistinctState(State):
+    """A position within an array or object whose items must differ. It is never cached."""
+
+    __slots__ = ("_plain", "_reading")
+
+    def __init__(self, plain: State, reading: Reading) -> None:
+        super().__init__(plain.grammar, (), can_end=False)
+        self.must_end = False
+        self._plain, self._reading = plain, reading
+        del self.next_bytes
+
+    def __getattr__(self, name: str) -> int:
+        """Works out `next_bytes` on first use. It is dear, and most states are only passed through."""
+        if name != "next_bytes":
+            raise AttributeError(name)
+        risky = self._plain.next_bytes & self._reading.risky_bytes()
+        barred = sum(1 << byte for byte in _bytes_in(risky) if not self._has_way_out(byte))
+        self.next_bytes = self._plain.next_bytes ^ barred
+        return self.next_bytes
+
+    def walk(self, data: bytes) -> tuple[State, int]:
+        # Most tokens stay inside a string, and need no state for each byte.
+        is_inside = self._reading.in_string and b'"' not in data
+        if is_inside and len(data) > 1 and (plain := self._plain.advance(data)):
+            reached = _DistinctState(plain, self._reading.extended(data))
+            if not reached._reading.num_rivals or reached.next_bytes:
+                return reached, len(data)
+        state = self
+        for position, byte in enumerate(data):
+            if not (state._plain.next_bytes >> byte & 1 and state._has_way_out(byte)):
+                return state, position
+            successor = state._build_successor(byte)
+            if not isinstance(successor, _DistinctState):
+                successor, num_matched = successor.walk(data[position + 1 :])
+                return successor, position + 1 + num_matched
+            state = successor
+        return state, len(data)
+
+    def digit_counts(self) -> int:
+        return self._plain.digit_counts()
+
+    def _build_successor(self, byte: int) -> State:
+        plain, reading = self._step(self._plain, self._reading, byte)
+        return _DistinctState(plain, reading) if reading and reading.collections else plain
+
+    def _step(self, plain: State, reading: Reading, byte: int) -> tuple[State, Reading | None]:
+        successor, after = plain._successors.get(byte) or plain._build_successor(byte), reading.after(byte)
+        if isinstance(successor, _DistinctState):
+            return successor._plain, after and after.opened(byte)
+        # The branches of a union that wanted distinct items may all have been left.
+        if not reading.in_string and not any(OPEN in stack for stack in plain._stacks):
+            return successor, Reading()
+        return successor, after
+
+    def _has_way_out(self, first: int) -> bool:
+        """Whether some text that begins with this byte gets clear of all earlier items."""
+        pending = [(self._plain, self._reading, first)]
+        work_limit = self.grammar.work + _MAX_SEARCH_WORK
+        while pending:
+            # The search has its own bound, as its steps are no sign of an ambiguous grammar.
+            work_limit -= 8 + pending[-1][1].num_rivals // 4
+            if self.grammar.work > work_limit:
+                raise too_ambiguous()
+            plain, reading = self._step(*pending.pop())
+            if reading is not None:
+                if not reading.num_rivals or plain.next_bytes & ~reading.risky_bytes():
+                    return True
+                # The last is tried first, and a mark that ends a number tells soonest.
+                order = sorted(_bytes_in(plain.next_bytes), key=b',]}"'.find)
+                pending += ((plain, reading, byte) for byte in order)
+        return False
+
+
+def _bytes_in(mask: int) -> Iterator[int]:
+    while mask:
+        yield (byte := mask.bit_length() - 1)
+        mask ^= 1 << byte

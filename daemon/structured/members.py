@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from llmuxd.daemon.structured.compilation import spend
-from llmuxd.daemon.structured.nodes import Choice, Machine, MachineNode, Node, Text
+from llmuxd.daemon.structured.nodes import Machine, MachineNode, Node, Text
 
 _SEPARATOR, _FIRST_VALUE = 0, 1
 
@@ -29,10 +29,10 @@ class Members(MachineNode):
     __slots__ = ("_bounds", "_closures", "_keys", "_required")
 
     def __init__(
-        self, values: Mapping[bytes, Node], extra: Node | None, separator: bytes, presence: Presence
+        self, values: Mapping[bytes, Node], extra: Node, separator: bytes, presence: Presence
     ) -> None:
         self._keys = tuple(sorted(values))
-        super().__init__(Text(separator), *(values[key] for key in self._keys), extra or Choice())
+        super().__init__(Text(separator), *(values[key] for key in self._keys), extra)
         bits = {key: 1 << index for index, key in enumerate(self._keys)}
         self._bounds = presence.least, presence.most
         self._required = _closure(presence.required, presence.needs, bits)

@@ -86,6 +86,8 @@ class Machine(ABC):
 
     __slots__ = ()
     start: Hashable
+    # What listing its steps costs the matcher.
+    work = 4
 
     @property
     @abstractmethod
@@ -101,6 +103,10 @@ class Machine(ABC):
     def calls(self, register: Any) -> Iterable[tuple[int, Hashable]]:
         """The index of each part of its node that may come next, with the register after it."""
         return ()
+
+    def digit_counts(self, register: Any) -> int | None:
+        """See State.digit_counts. Only a machine with a register for each numeral needs to say."""
+        return None
 
 
 class MachineNode(Node):

@@ -12,6 +12,8 @@ SMALLEST_INTEGER = -(2**63)
 LARGEST_INTEGER = 2**64 - 1
 _LARGEST_SIGNED = 2**63 - 1
 _FRACTION_DIGITS = 18
+# A double holds and prints this many digits exactly.
+EXACT_DIGITS = 15
 # Below this, a double holds every integer and so every bound exactly.
 _LARGEST_DECIMAL = 1e15
 
@@ -34,6 +36,17 @@ class Interval(NamedTuple):
             self.high_excluded and high == self.high
         )
 
+    def in_units(self, places: int, largest: float) -> tuple[int, int]:
+        """The first and the last decimal of so many places, in units of the last place, within ±largest."""
+        # Parsing rounds to the nearest double, which could be an excluded bound itself.
+        low = math.nextafter(self.low, math.inf) if self.low_excluded else self.low
+        high = math.nextafter(self.high, -math.inf) if self.high_excluded else self.high
+        low, high = max(low, -largest), min(high, largest)
+        if low > high:
+            return 1, 0
+        first, last = (Fraction(repr(bound)) * 10**places for bound in (low, high))
+        return math.ceil(first), math.floor(last)
+
 
 @shared
 def integer_node(interval: Interval) -> Node:
@@ -47,14 +60,7 @@ def number_node(interval: Interval) -> Node:
         fraction = optional(b".", _digits(1, _FRACTION_DIGITS))
         whole = choice([b"0", series(_digit(1, 9), _digits(0, 17))])
         return series(optional(b"-"), whole, fraction, optional(exponent))
-    # Parsing rounds to the nearest double, which could be an excluded bound itself.
-    low = math.nextafter(interval.low, math.inf) if interval.low_excluded else interval.low
-    high = math.nextafter(interval.high, -math.inf) if interval.high_excluded else interval.high
-    low, high = max(low, -_LARGEST_DECIMAL), min(high, _LARGEST_DECIMAL)
-    if low > high:
-        return integer_node(interval)
-    scaled_low, scaled_high = (Fraction(repr(bound)) * 10**_FRACTION_DIGITS for bound in (low, high))
-    decimals = _signed(math.ceil(scaled_low), math.floor(scaled_high), _FRACTION_DIGITS)
+    decimals = _signed(*interval.in_units(_FRACTION_DIGITS, _LARGEST_DECIMAL), _FRACTION_DIGITS)
     return choice([integer_node(interval), decimals])
 
 

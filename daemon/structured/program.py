@@ -68,6 +68,11 @@ def assemble(root: Node) -> Program | None:
     return _Assembler(users, finishing).run(root) if root in finishing else None
 
 
+def finishing_nodes(root: Node) -> set[Node]:
+    """The nodes under `root` that match some text."""
+    return _nodes_matching(_find_users(root), lambda leaf: True)
+
+
 def _find_users(root: Node) -> _Users:
     users: _Users = {root: []}
     pending = [root]

@@ -1,113 +1,98 @@
 """Applies a schema's keywords to strings, numbers and listed values."""
 
-import math
-from fractions import Fraction
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
-from llmuxd.daemon.structured.compilation import current, quoted, shared, spend, unenforceable
+from llmuxd.daemon.structured.compilation import spend
 from llmuxd.daemon.structured.conjunction import Conjunction, type_of
-from llmuxd.daemon.structured.containers import COMPACT
-from llmuxd.daemon.structured.formats import DESCRIPTIVE_FORMATS, FORMAT_PATTERNS
-from llmuxd.daemon.structured.keywords import TYPE_KEYWORDS
-from llmuxd.daemon.structured.matcher import Grammar
-from llmuxd.daemon.structured.memo import Memo
+from llmuxd.daemon.structured.formats import FORMAT_BITS, FORMAT_LENGTHS, FORMAT_PATTERNS
+from llmuxd.daemon.structured.keywords import Part, is_number
+from llmuxd.daemon.structured.multiples import Divisors, Multiples
 from llmuxd.daemon.structured.nodes import Node, choice
-from llmuxd.daemon.structured.numerals import integer_node, number_node
-from llmuxd.daemon.structured.program import assemble
-from llmuxd.daemon.structured.strings import string_node
-
-_MAX_MULTIPLES = 1024
-# Up to here, a double holds and prints eighths exactly.
-_LARGEST_WITH_FRACTION = 10**12
-_FORMAT_BITS = {"int32": 32, "int64": 64}
+from llmuxd.daemon.structured.numerals import Interval, integer_node, number_node
+from llmuxd.daemon.structured.strings import StringRules, automaton_text, matches, string_node
 
 
 def constrained_string(schema: Conjunction) -> Node:
-    return string_node(_patterns(schema), *schema.counts("Length"))
+    return string_node(_string_rules(schema))
+
+
+def num_strings(schema: Conjunction, enough: int) -> int:
+    rules = _string_rules(schema)
+    if rules.patterns or rules.unwanted or rules.most == 0:
+        return automaton_text(rules).num_texts(enough)
+    return enough
 
 
 def constrained_number(schema: Conjunction, whole: bool) -> Node:
-    sizes = [2 ** (_FORMAT_BITS[name] - 1) for name in schema.all("format") if name in _FORMAT_BITS]
-    limits = [{"minimum": -size, "maximum": size - 1} for size in sizes]
-    interval = Conjunction([*schema.parts, *limits]).interval()
-    if not schema.all("multipleOf"):
-        return integer_node(interval) if whole else number_node(interval)
-    step, (low, high) = _step(schema), interval.integers()
-    if whole:
-        step = Fraction(step.numerator)
-    if step == 1:
-        return integer_node(interval)
-    if (high - low) // step >= _MAX_MULTIPLES or (step % 1 and max(-low, high) > _LARGEST_WITH_FRACTION):
-        raise unenforceable("multipleOf", f"without bounds that leave at most {_MAX_MULTIPLES} values")
-    margin = 1 if step % 1 else 0  # the fractions beyond the first and last integer
-    factors = range(math.ceil((low - margin) / step), (high + margin) // step + 1)
-    values = (float(value) if value % 1 else int(value) for value in (factor * step for factor in factors))
-    return choice(COMPACT.literal(value) for value in values if interval.holds(value))
+    return choice(_number(interval, _divisors(schema), whole) for interval in _intervals(schema))
+
+
+def num_numbers(schema: Conjunction, whole: bool, enough: int) -> int:
+    divisors = _divisors(schema)
+    if whole and not any(divisors):
+        return sum(max(high - low + 1, 0) for low, high in map(Interval.integers, _intervals(schema)))
+    return sum(Multiples(interval, divisors, whole).num_values(enough) for interval in _intervals(schema))
 
 
 def listed_values(schema: Conjunction) -> list[Any] | None:
-    """The values of `enum` or `const` that the other keywords also allow."""
+    """The values of `enum` or `const`, without the strings and numbers that other keywords rule out."""
     values = schema.values()
-    if values is None or not schema.implied_types():
+    if values is None or all(part.keys() <= {"enum", "type"} for part in schema.parts):
         return values
-    return [value for value in values if _allows(schema, value)]
+    rules, interval, divisors = (
+        _string_rules(schema)._replace(excluded=()),
+        schema.interval(),
+        _divisors(schema),
+    )
+
+    def allows(value: Any) -> bool:
+        spend(2 + 10 * sum(map(len, divisors)))
+        if is_number(value):
+            return interval.holds(value) and divisors.allow(value)
+        return type_of(value) != "string" or _fits(value, rules)
+
+    return list(filter(allows, values))
 
 
-def _allows(schema: Conjunction, value: Any) -> bool:
-    spend(4)
-    kind = type_of(value)
-    if kind in ("integer", "number"):
-        return schema.interval().holds(value) and (not schema.all("multipleOf") or value % _step(schema) == 0)
-    if kind == "string":
-        least, most = schema.counts("Length")
-        fits = least <= len(value) and (most is None or len(value) <= most)
-        return fits and all(_matches(pattern, value) for pattern in _patterns(schema))
-    for keyword in TYPE_KEYWORDS.get(kind, ()):
-        if schema.all(keyword):
-            raise unenforceable(keyword, "beside enum or const")
-    return True
+def _fits(text: str, rules: StringRules) -> bool:
+    return (
+        rules.least <= len(text) <= (len(text) if rules.most is None else rules.most)
+        and all(matches(pattern, text, widest=False) for pattern in rules.patterns)
+        and not any(matches(pattern, text, widest=True) for pattern in rules.unwanted)
+    )
 
 
-def _step(schema: Conjunction) -> Fraction:
-    eighths = [Fraction(step) * 8 for step in schema.all("multipleOf")]
-    if any(count % 1 for count in eighths):
-        # Validators divide in floating point, and so disagree on whether 0.3 is a multiple of 0.1.
-        raise unenforceable("multipleOf", "unless it is a whole number, or in halves, quarters or eighths")
-    return Fraction(math.lcm(*map(int, eighths)), 8)
+def _string_rules(schema: Conjunction) -> StringRules:
+    formats = [name for name in schema.all("format") if name in FORMAT_PATTERNS]
+    patterns = dict.fromkeys([*schema.all("pattern"), *map(FORMAT_PATTERNS.__getitem__, formats)])
+    limits = [Part({"maxLength": FORMAT_LENGTHS[name]}, True) for name in formats if name in FORMAT_LENGTHS]
+    least, most = Conjunction([*schema.parts, *limits]).counts("Length")
+    excluded = tuple(value for value in schema.excluded() if isinstance(value, str))
+    return StringRules(tuple(patterns), tuple(schema.all("notPattern")), excluded, least, most)
 
 
-def _patterns(schema: Conjunction) -> tuple[str, ...]:
-    patterns = schema.all("pattern")
-    for name in schema.all("format"):
-        if name in FORMAT_PATTERNS:
-            patterns.append(FORMAT_PATTERNS[name])
-        elif name not in DESCRIPTIVE_FORMATS:
-            raise unenforceable("format", f"for {quoted(name)}")
-    return tuple(dict.fromkeys(patterns))
+def _divisors(schema: Conjunction) -> Divisors:
+    return Divisors(tuple(schema.all("multipleOf")), tuple(schema.all("notMultipleOf")))
 
 
-def _matches(pattern: str, value: str) -> bool:
-    """Uses our own matcher, because `re` can take exponential time on a client's pattern."""
-    grammar = _pattern_grammar(pattern)
-    if grammar is None:
-        return False
-    work_before = grammar.work
-    state = grammar.start.advance(COMPACT.literal(value))
-    spend(grammar.work - work_before + len(value) // 4)
-    return state is not None
+def _intervals(schema: Conjunction) -> Iterator[Interval]:
+    """Its range, cut at each number that is ruled out."""
+    sizes = [2 ** (FORMAT_BITS[name] - 1) for name in schema.all("format") if name in FORMAT_BITS]
+    limits = [Part({"minimum": -size, "maximum": size - 1}, True) for size in sizes]
+    whole = Conjunction([*schema.parts, *limits]).interval()
+    cuts = sorted({value for value in schema.excluded() if is_number(value) and whole.holds(value)})
+    ends = [
+        (whole.low, whole.low_excluded),
+        *((cut, True) for cut in cuts),
+        (whole.high, whole.high_excluded),
+    ]
+    for (low, low_excluded), (high, high_excluded) in itertools.pairwise(ends):
+        yield Interval(low, high, low_excluded, high_excluded)
 
 
-@shared
-def _pattern_grammar(pattern: str) -> Grammar | None:
-    program = assemble(string_node((pattern,)))
-    if program is None:
-        return None
-    spend(len(program.code))
-    return Grammar(program, _scratch_memo())
-
-
-@shared
-def _scratch_memo() -> Memo:
-    memo = Memo(128 * 1024)
-    current().cleanup.callback(memo.clear)
-    return memo
+def _number(interval: Interval, divisors: Divisors, whole: bool) -> Node:
+    if not any(divisors) or (whole and divisors == ((1,), ())):
+        return integer_node(interval) if whole else number_node(interval)
+    return Multiples(interval, divisors, whole)

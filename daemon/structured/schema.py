@@ -1,24 +1,29 @@
 """Compiles a JSON Schema. Whatever the result matches is valid; what cannot be held to that is refused."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from llmuxd.daemon.structured.compilation import spend, unenforceable
-from llmuxd.daemon.structured.conjunction import Conjunction, Schema
+from llmuxd.daemon.structured.compilation import UnenforceableError, invalid, spend, unenforceable
+from llmuxd.daemon.structured.conjunction import Conjunction, shape_of, type_of
 from llmuxd.daemon.structured.containers import COMPACT, SPACED, Layout
+from llmuxd.daemon.structured.distinct import Distinct, identity
 from llmuxd.daemon.structured.document import Document
-from llmuxd.daemon.structured.keywords import TYPES
-from llmuxd.daemon.structured.members import Presence
+from llmuxd.daemon.structured.keywords import Part, Schema
+from llmuxd.daemon.structured.members import Members, Presence
 from llmuxd.daemon.structured.nodes import Choice, Node, Rule, choice, series
+from llmuxd.daemon.structured.program import finishing_nodes
 from llmuxd.daemon.structured.scalars import constrained_number, constrained_string, listed_values
-from llmuxd.daemon.structured.strings import string_other_than
+from llmuxd.daemon.structured.variety import num_values
+from llmuxd.protocol.errors import LlmuxdError
 
 # It gave more right answers than SPACED (see tools/accuracy), in fewer tokens.
 DEFAULT_LAYOUT = COMPACT
 # Each alternative costs the matcher a stack, so a longer anyOf or oneOf of constants becomes one enum.
 _MAX_SEPARATE_CONSTANTS = 64
+# With more patternProperties than this, a key that the schema does not name may match only one.
+_MAX_OVERLAPPING_PATTERNS = 3
 _AN_OBJECT = {"type": "object"}
-_A_STRING = {"type": "string"}
 
 
 def schema_instruction(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> str:
@@ -27,61 +32,122 @@ def schema_instruction(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) 
 
 
 def schema_node(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> Node:
-    return _SchemaCompiler(schema, layout).run([schema])
+    return _SchemaCompiler(schema, layout).run([schema], "no reply of finite length can satisfy the schema")
 
 
 def arguments_node(schema: dict[str, Any], layout: Layout = SPACED) -> Node:
     """A tool's arguments: always an object, and spaced as chat templates write it."""
-    return _SchemaCompiler(schema, layout).run([schema, _AN_OBJECT])
+    return _SchemaCompiler(schema, layout).run([schema, _AN_OBJECT], "no object satisfies its parameters")
 
 
-def _merged_values(alternatives: Iterable[Conjunction]) -> list[Any] | None:
-    """Every value that they allow, or None unless each lists its own."""
-    merged = []
+def _merged_scalars(alternatives: Iterable[Conjunction]) -> list[Any] | None:
+    """Every value that they allow, or None unless each lists its own and all are scalars."""
+    merged = {}
     for schema in alternatives:
-        if (values := listed_values(schema)) is None:
+        values = None if schema.all("refusal") else listed_values(schema)
+        if values is None or any(isinstance(value, dict | list) for value in values):
             return None
-        merged += values
-    return Conjunction([{"enum": merged}]).values()
+        merged.update({identity(value): value for value in values})
+    return list(merged.values())
+
+
+class _Value(NamedTuple):
+    """A place for a value: its alternatives, and the rule of the object or array around it."""
+
+    rules: list[Rule]
+    owner: Rule
+    schemas: Sequence[Schema]
+    is_required: bool
 
 
 class _SchemaCompiler:
     def __init__(self, root: dict[str, Any], layout: Layout) -> None:
+        self._root = root
         self._document = Document(root)
         self._layout = layout
-        self._rules: dict[tuple[int, ...], Rule] = {}
+        self._rules: dict[tuple[Part, ...], Rule] = {}
         self._undefined: list[tuple[Rule, Conjunction]] = []
-        self._key_patterns: dict[str, Schema] = {}
+        self._owner = Rule()
+        self._values: list[_Value] = []
+        self._refusals: dict[Rule, LlmuxdError] = {}
 
-    def run(self, schemas: Sequence[Schema]) -> Node:
-        root = self._value(schemas)
-        while self._undefined:
-            rule, schema = self._undefined.pop()
-            rule.define(*self._options(schema))
-        return root
+    def run(self, schemas: Sequence[Schema], if_unsatisfiable: str) -> Node:
+        top, schema = self._owner, Conjunction(())
+        try:
+            top.define(self._value(schemas, is_required=True))
+            while self._undefined:
+                self._owner, schema = self._undefined.pop()
+                try:
+                    self._owner.define(*self._options(schema))
+                except UnenforceableError as error:
+                    self._refusals[self._owner] = self._located(error.with_traceback(None), schema)
+        except LlmuxdError as error:
+            raise self._located(error, schema) from None
+        self._check(top, if_unsatisfiable)
+        return top.parts[0]
 
-    def _value(self, schemas: Sequence[Schema]) -> Node:
+    def _located(self, error: LlmuxdError, schema: Conjunction) -> LlmuxdError:
+        keyword = error.details.get("keyword")
+        holders = [part for part in schema.parts if part.get("refusal") is error]
+        holders += [part for part in schema.parts if keyword in part and not part.cause]
+        source = next((part.source for part in (*holders, *schema.parts)), self._root)
+        return self._document.references.located(error, source)
+
+    def _check(self, top: Rule, if_unsatisfiable: str) -> None:
+        """A union may lose a branch that cannot be enforced, but no property or item is lost for that."""
+        finishing, has_spread = finishing_nodes(top), bool(self._refusals)
+        while has_spread:
+            has_spread = False
+            spend(len(self._values) // 4)
+            for rules, owner, _, _ in reversed(self._values):
+                refused = [rule for rule in rules if rule in self._refusals]
+                if refused and owner not in self._refusals and finishing.isdisjoint(rules):
+                    self._refusals[owner], has_spread = self._refusals[refused[0]], True
+                    owner.define()
+                    finishing.discard(owner)
+        if top in self._refusals:
+            raise self._refusals[top]
+        if top not in (finishing_nodes(top) if self._refusals else finishing):
+            error = invalid(if_unsatisfiable)
+            raise self._document.references.located(error, self._unsatisfiable(top, finishing))
+
+    def _unsatisfiable(self, rule: Rule, finishing: set[Node]) -> Schema:
+        """The innermost required value that nothing satisfies."""
+        stuck = {
+            each.owner: each for each in self._values if each.is_required and not finishing & {*each.rules}
+        }
+        schema: Schema = self._root
+        while value := stuck.pop(rule, None):
+            stated = (each for each in value.schemas if isinstance(each, dict) and not isinstance(each, Part))
+            schema = next(stated, schema)
+            if len(value.rules) == 1:
+                rule = value.rules[0]
+        return schema
+
+    def _value(self, schemas: Sequence[Schema], is_required: bool = False) -> Node:
         """Rules are defined later, from a list, so neither nesting nor `$ref` makes the compiler recurse."""
-        rules, alternatives = [], list(self._document.alternatives(schemas))
-        if len(alternatives) > _MAX_SEPARATE_CONSTANTS and (values := _merged_values(alternatives)):
+        alternatives = list(self._document.alternatives(schemas))
+        if len(alternatives) > _MAX_SEPARATE_CONSTANTS and (values := _merged_scalars(alternatives)):
             return choice(map(self._layout.literal, values))
         for schema in alternatives:
-            key = tuple(map(id, schema.parts))
-            if key not in self._rules:
-                spend(len(key))
-                self._rules[key] = Rule()
-                self._undefined.append((self._rules[key], schema))
-            rules.append(self._rules[key])
-        return choice(dict.fromkeys(rules))
+            if schema.parts not in self._rules:
+                spend(len(schema.parts))
+                self._rules[schema.parts] = Rule()
+                self._undefined.append((self._rules[schema.parts], schema))
+        rules = list(dict.fromkeys(self._rules[schema.parts] for schema in alternatives))
+        self._values.append(_Value(rules, self._owner, schemas, is_required))
+        return choice(rules)
 
     def _options(self, schema: Conjunction) -> list[Node]:
+        for refusal in schema.all("refusal"):
+            raise refusal
         values = listed_values(schema)
-        if values is not None:
-            return [choice(map(self._layout.literal, values))]
-        types = schema.types() if schema.all("type") else schema.implied_types() or set(TYPES)
-        if "number" in types:
-            types.discard("integer")
-        return [self._typed(name, schema) for name in TYPES if name in types]
+        if values is None:
+            return [self._typed(name, schema) for name in schema.written_types()]
+        containers = [value for value in values if isinstance(value, dict | list)]
+        shapes = (Conjunction([*schema.parts, shape_of(value, schema.parts[0])]) for value in containers)
+        scalars = (self._layout.literal(value) for value in values if not isinstance(value, dict | list))
+        return [choice(scalars), *map(self._typed, map(type_of, containers), shapes)]
 
     def _typed(self, name: str, schema: Conjunction) -> Node:
         if name == "object":
@@ -92,56 +158,78 @@ class _SchemaCompiler:
             return constrained_string(schema)
         if name in ("number", "integer"):
             return constrained_number(schema, whole=name == "integer")
-        return choice([b"true", b"false"] if name == "boolean" else [b"null"])
+        return choice(map(self._layout.literal, schema.constants_of(name)))
 
     def _object(self, schema: Conjunction) -> Node:
-        required = schema.required()
-        names = dict.fromkeys(name for names in (*schema.all("properties"), required) for name in names)
-        if not names:
-            return self._map(schema)
-        for keyword in ("patternProperties", "propertyNames"):
-            if schema.all(keyword):
-                raise unenforceable(keyword, "beside named properties")
-        values = {self._layout.key(name): self._value(schema.property_schemas(name)) for name in names}
-        # Unnamed properties are valid by default, but a model that may invent keys does.
-        others, extra = schema.all("additionalProperties"), None
-        if (others or not schema.all("properties")) and False not in others:
-            extra = series(string_other_than(names), self._layout.colon, self._value(others))
+        key, required, names = self._layout.key, schema.required(), schema.names()
+        needs = {key(name): list(map(key, others)) for name, others in schema.needs().items()}
+        # A forbidden key has a place only if something demands it.
+        demanded = itertools.chain(map(key, required), needs, *needs.values())
+        values: dict[bytes, Node] = dict.fromkeys(demanded, Choice())
+        for name in names:
+            if False not in (schemas := schema.property_schemas(name)) and self._is_allowed_name(
+                name, schema
+            ):
+                values[key(name)] = self._value(schemas, name in required)
         least, most = schema.counts("Properties")
-        if extra and least > len(required) + 1:
-            raise unenforceable("minProperties", "where keys may repeat")
-        return self._layout.object(values, extra, Presence(least, most, map(self._layout.key, required)))
+        if needs and most is not None and least > max(len(required), 1):
+            raise unenforceable("minProperties", "beside both maxProperties and dependencies")
+        extras = [] if most == len(required) else list(self._extra_members(schema, list(names)))
+        pairs = [series(self._value(keys), self._layout.colon, self._value(value)) for keys, value in extras]
+        presence = Presence(least, most, map(key, required), needs)
+        rest = series(Members(values, choice(pairs), self._layout.comma, presence), b"}")
+        if not extras or least <= len(required) + 1:
+            return series(b"{", rest)
+        # A key that came twice would count once.
+        if any(num_values(self._document, keys, least) < least for keys, _ in extras):
+            raise unenforceable("minProperties", "with so few keys to choose from")
+        return Distinct(b"{", rest)
 
-    def _map(self, schema: Conjunction) -> Node:
-        """An object that names no properties."""
-        least, most = schema.counts("Properties")
-        if least > 1:
-            raise unenforceable("minProperties", "above 1, as keys may repeat")
-        keys: list[Schema] = [_A_STRING, *schema.all("propertyNames")]
-        values: list[Schema] = []
-        for part in schema.parts:
-            if len(patterns := part.get("patternProperties", {})) > 1:
-                raise unenforceable("patternProperties", "with more than one pattern")
-            keys += (self._key_patterns.setdefault(pattern, {"pattern": pattern}) for pattern in patterns)
-            values += patterns.values() or [part.get("additionalProperties", True)]
-        if schema.all("properties") and not (schema.all("additionalProperties") or len(keys) > 1 or least):
-            most = 0
-        pair = series(self._value(keys), self._layout.colon, self._value(values))
-        return series(b"{", self._layout.listing(pair, least, most), b"}")
+    def _is_allowed_name(self, name: str, schema: Conjunction) -> bool:
+        if not (rules := schema.all("propertyNames")):
+            return True
+        alternatives = self._document.alternatives([*rules, Part({"enum": [name]}, self._root)])
+        return any(listed_values(each) and not each.all("refusal") for each in alternatives)
+
+    def _extra_members(self, schema: Conjunction, names: list[str]) -> Iterator[tuple[list[Schema], ...]]:
+        """The schemas of the key and of the value, for each set of patterns that an unnamed key may match."""
+        patterns = list(dict.fromkeys(itertools.chain(*schema.all("patternProperties"))))
+        most_matched = len(patterns) if len(patterns) <= _MAX_OVERLAPPING_PATTERNS else 1
+        source = schema.parts[0].source if schema.parts else self._root
+        unnamed = [Part({"type": "string", "notEnum": names}, source), *schema.all("propertyNames")]
+        for count in range(schema.is_closed(), most_matched + 1):
+            for matched in itertools.combinations(patterns, count):
+                if False not in (value := schema.schemas_for(None, matched, matched)):
+                    rules = ({"pattern" if each in matched else "notPattern": each} for each in patterns)
+                    yield [*unnamed, *(Part(rule, source) for rule in rules)], value
 
     def _array(self, schema: Conjunction) -> Node:
         least, most = schema.counts("Items")
         if most is not None and most < least:
             return Choice()
         leading, rest = schema.item_schemas()
-        if any(schema.all("uniqueItems")) and (most is None or most > 1):
-            if leading:
-                raise unenforceable("uniqueItems", "beside prefixItems")
-            return self._layout.distinct_array(self._few_values(rest), least, most)
-        return self._layout.array(list(map(self._value, leading)), self._value(rest), least, most)
+        is_set = any(schema.all("uniqueItems")) and (most is None or most > 1)
+        is_plain_set = is_set and not leading and not schema.all("contains")
+        if is_plain_set and (values := _merged_scalars(self._document.alternatives(rest))) is not None:
+            return self._layout.distinct_array(list(map(self._layout.literal, values)), least, most)
+        if schema.all("contains"):
+            items = self._items_containing(schema)
+        else:
+            positions = [self._value(each, index < least) for index, each in enumerate(leading)]
+            items = self._layout.items(positions, self._value(rest, len(leading) < least), least, most)
+        if not is_set:
+            return series(b"[", items, b"]")
+        # Whatever came before, each item that is needed must have a value left.
+        for index, each in enumerate([*leading, rest][:least]):
+            needed = index + 1 if index < len(leading) else least
+            if needed > 1 and num_values(self._document, each, needed) < needed:
+                raise unenforceable("uniqueItems", "with so few values for its minItems")
+        return Distinct(b"[", series(items, b"]"))
 
-    def _few_values(self, schemas: Sequence[Schema]) -> list[bytes]:
-        merged = _merged_values(self._document.alternatives(schemas))
-        if merged is None:
-            raise unenforceable("uniqueItems", "unless the items are an enum")
-        return list(map(self._layout.literal, merged))
+    def _items_containing(self, schema: Conjunction) -> Node:
+        (leading, rest), (least, most) = schema.item_schemas(), schema.counts("Items")
+        counts = schema.all("maxContains") + [count for count in schema.all("minContains") if count != 1]
+        if leading or least > 1 or most is not None or counts or len(schema.all("contains")) > 1:
+            raise unenforceable("contains", "beside another, beside prefixItems, or with bounds on a count")
+        wanted = self._value([*rest, *schema.all("contains")], is_required=True)
+        return self._layout.items_with(wanted, self._value(rest))

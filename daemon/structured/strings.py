@@ -1,32 +1,25 @@
 """JSON strings that match patterns and have a bounded number of characters."""
 
-import functools
-import itertools
+import contextlib
 import math
+import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from llmuxd.daemon.structured.characters import (
-    ANY,
-    Ranges,
-    characters_in,
-    complement,
-    intersection,
-    json_character,
-)
+from llmuxd.daemon.structured.automaton import Automaton, AutomatonText, walker_of
+from llmuxd.daemon.structured.characters import Ranges, characters_in, complement, json_character
 from llmuxd.daemon.structured.compilation import shared, spend
 from llmuxd.daemon.structured.gbnf import gbnf_node
-from llmuxd.daemon.structured.nodes import (
-    Choice,
-    Dispatch,
-    Node,
-    Repeat,
-    Rule,
-    Series,
-    choice,
-    repeat,
-    series,
+from llmuxd.daemon.structured.nodes import Choice, Dispatch, Node, Repeat, Series, choice, repeat, series
+from llmuxd.daemon.structured.pattern import (
+    Characters,
+    LookAhead,
+    any_text,
+    looks_around,
+    read_pattern,
+    settle_edge,
+    text_end,
 )
-from llmuxd.daemon.structured.pattern import Characters, any_text, read_pattern
 
 # Surrogates come only in pairs, so that every string can be encoded again.
 _FREE_CHARACTER = r"""
@@ -34,25 +27,108 @@ root ::= [^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" (
     [0-9a-cA-CefEF] hex hex hex | [dD] [0-7] hex hex | [dD] [89abAB] hex hex "\\u" [dD] [c-fC-F] hex hex))
 hex ::= [0-9a-fA-F]
 """
-# Counting characters through a whole pattern takes a rule for each count. Under a generous maxLength it is
-# far cheaper to give each open repeat a share of it, as long as the shares are not tiny.
-_GENEROUS_LENGTH = 256
-_MIN_SHARE = 24
+# A repeat with a larger maximum is better counted as the string's length than by the automaton's states.
+_LONG_REPEAT = 16
+# The states of several long repeats multiply. Past this much work, the string is held to a length instead.
+_MAX_EXACT_WORK = 45_000
 
-# What is left of a pattern, next item first: each node, and how often it has already been repeated.
-_Rest = tuple[tuple[Node, int], ...]
+
+class StringRules(NamedTuple):
+    patterns: tuple[str, ...]
+    # Patterns that it must not match, and strings that it must not be.
+    unwanted: tuple[str, ...]
+    excluded: tuple[str, ...]
+    least: int
+    most: int | None
+
+
+def matches(pattern: str, text: str, widest: bool) -> bool:
+    """Not done with `re`, which can take exponential time on a client's pattern."""
+    return walker_of(read_pattern(pattern, widest)).matches(text)
 
 
 @shared
-def string_node(patterns: tuple[str, ...] = (), least: int = 0, most: int | None = None) -> Node:
-    if not patterns:
-        return series(b'"', repeat(_free_character(), least, most), b'"')
-    trees = [read_pattern(pattern) for pattern in patterns]
-    fitted = _fit(trees[0], least, math.inf if most is None else most) if len(trees) == 1 else None
-    return series(b'"', _spell(fitted) if fitted else _intersect(trees, least, most), b'"')
+def string_node(rules: StringRules) -> Node:
+    return series(b'"', _inside(rules), b'"')
 
 
-def string_other_than(names: Iterable[str]) -> Node:
+def _inside(rules: StringRules) -> Node:
+    patterns, unwanted, excluded, least, most = rules
+    if not (patterns or unwanted or excluded):
+        return repeat(_free_character(), least, most)
+    if not (patterns or unwanted or least) and most is None:
+        return _text_other_than(excluded)
+    if len(patterns) == 1 and not unwanted and not _excluded_matches(rules):
+        tree = settle_edge(read_pattern(patterns[0], False), -1)
+        if not looks_around(tree) and (fitted := _fit(tree, least, math.inf if most is None else most)):
+            return _spell(fitted)
+    return automaton_text(rules)
+
+
+def automaton_text(rules: StringRules) -> AutomatonText:
+    unwanted = rules.unwanted
+    if excluded := _excluded_matches(rules):
+        unwanted += ("^(" + "|".join(map(re.escape, excluded)) + r")\Z",)
+    automaton, longest = _joined(rules.patterns, unwanted)
+    most = min(longest, math.inf if rules.most is None else rules.most)
+    return AutomatonText(automaton, rules.least, None if most == math.inf else int(most))
+
+
+def _excluded_matches(rules: StringRules) -> list[str]:
+    return [text for text in rules.excluded if all(matches(each, text, False) for each in rules.patterns)]
+
+
+@shared
+def _joined(patterns: tuple[str, ...], unwanted: tuple[str, ...]) -> tuple[Automaton, float]:
+    """One automaton for them all, and a length that its texts must be held to."""
+    loosened = [_loosened(read_pattern(pattern, False)) for pattern in patterns]
+    looks = [LookAhead(tree, wanted=True) for tree, _ in loosened]
+    looks += [LookAhead(read_pattern(pattern, True), wanted=False) for pattern in unwanted]
+    tree, longest = Series(*looks), min((longest for _, longest in loosened), default=math.inf)
+    opened, safe_length = _with_long_repeats_opened(tree)
+    if safe_length < math.inf:
+        with contextlib.suppress(OverflowError):
+            return Automaton(tree, _MAX_EXACT_WORK), longest
+    return Automaton(opened), min(longest, safe_length)
+
+
+def _with_long_repeats_opened(tree: Node) -> tuple[Node, float]:
+    """Also gives the length up to which that makes no difference."""
+    if not tree.parts:
+        return tree, math.inf
+    parts, lengths = zip(*map(_with_long_repeats_opened, tree.parts), strict=True)
+    if isinstance(tree, LookAhead):
+        return LookAhead(parts[0], tree.wanted), lengths[0]
+    if not isinstance(tree, Repeat):
+        return type(tree)(*parts), min(lengths)
+    if tree.most is not None and tree.most - tree.least > _LONG_REPEAT:
+        return Repeat(parts[0], tree.least, None), min(*lengths, tree.most)
+    return Repeat(parts[0], tree.least, tree.most), lengths[0]
+
+
+def _loosened(tree: Node) -> tuple[Node, float]:
+    """Trades the maximum of a repeat that spans the string, as in `(?=.{1,253}$)`, for a length."""
+    parts, longest = list(_flatten(tree)), math.inf
+    for index, part in enumerate(parts):
+        if not isinstance(part, LookAhead):
+            break
+        if part.wanted:
+            body, limit = _loosened(part.parts[0])
+            parts[index], longest = LookAhead(body, wanted=True), min(longest, limit)
+    fewest, most = _lengths(tree)
+    for index, run in enumerate(parts if parts and parts[-1] is text_end() else ()):
+        if (
+            isinstance(run, Repeat)
+            and isinstance(run.parts[0], Characters)
+            and (run.most or 0) > _LONG_REPEAT
+        ):
+            limit = fewest - run.least + (run.most or 0)
+            if most - limit <= 1:
+                parts[index], longest = Repeat(run.parts[0], run.least, None), min(longest, limit)
+    return Series(*parts), longest
+
+
+def _text_other_than(names: Iterable[str]) -> Node:
     followers: dict[str, set[str]] = {"": set()}
     taken = set(names)
     for name in taken:
@@ -66,7 +142,7 @@ def string_other_than(names: Iterable[str]) -> Node:
         options = [series(json_character(characters_in(step)), rests[prefix + step]) for step in known]
         options.append(_text_not_starting_with(characters_in(known)))
         rests[prefix] = choice(options if prefix in taken else [*options, b""])
-    return series(b'"', rests[""], b'"')
+    return rests[""]
 
 
 @shared
@@ -92,7 +168,7 @@ def _spell(tree: Node) -> Node:
 @shared
 def _lengths(tree: Node) -> tuple[float, float]:
     """The fewest and the most characters that match."""
-    if not tree.parts:
+    if not tree.parts or isinstance(tree, LookAhead):
         return (1, 1) if isinstance(tree, Characters) else (0, 0)
     shortest, longest = zip(*map(_lengths, tree.parts), strict=True)
     if isinstance(tree, Repeat):
@@ -116,11 +192,6 @@ def _fit(tree: Node, least: int, most: float) -> Node | None:
         fewest = int(max(shortest, least) - num_fixed) if shortest < math.inf else run.least
         fitted = Repeat(run.parts[0], fewest, None if limit == math.inf else int(limit))
         return Series(*(fitted if part is run else part for part in parts))
-    share = int(most) if least <= shortest and most >= _GENEROUS_LENGTH else 0
-    while share >= _MIN_SHARE:
-        if _lengths(closed := _close_repeats(tree, share))[1] <= most:
-            return closed
-        share = share * 3 // 4
     return None
 
 
@@ -130,74 +201,3 @@ def _flatten(tree: Node) -> Iterator[Node]:
             yield from _flatten(part)
     else:
         yield tree
-
-
-def _close_repeats(tree: Node, share: int) -> Node:
-    spend(1)
-    parts = [_close_repeats(part, share) for part in tree.parts]
-    if isinstance(tree, Repeat):
-        return Repeat(parts[0], tree.least, max(share, tree.least) if tree.most is None else tree.most)
-    return type(tree)(*parts) if parts else tree
-
-
-def _intersect(trees: list[Node], least: int, most: int | None) -> Node:
-    """Walks all the patterns at once, with a rule for each place in them and each count of characters."""
-    start: tuple[tuple[_Rest, ...], int] = (tuple(((tree, 0),) for tree in trees), 0)
-    rules = {start: Rule()}
-    pending = [start]
-    while pending:
-        rests, count = place = pending.pop()
-        moves, can_end = _joint_moves(rests)
-        options: list[Node] = [_nothing_more()] if can_end and count >= least else []
-        for character, next_rests in moves if most is None or count < most else ():
-            target = next_rests, min(count + 1, least) if most is None else count + 1
-            if target not in rules:
-                rules[target] = Rule()
-                pending.append(target)
-            options.append(Series(character, rules[target]))
-        rules[place].define(*options)
-    return rules[start]
-
-
-@shared
-def _nothing_more() -> Node:
-    return Series()
-
-
-@shared
-def _joint_moves(rests: tuple[_Rest, ...]) -> tuple[list[tuple[Node, tuple[_Rest, ...]]], bool]:
-    each_moves, each_can_end = zip(*map(_moves, rests), strict=True)
-    moves = []
-    for combination in itertools.product(*each_moves):
-        spend(4 * len(combination))
-        all_ranges, next_rests = zip(*combination, strict=True)
-        if ranges := functools.reduce(intersection, all_ranges, ANY):
-            moves.append((json_character(ranges), next_rests))
-    return moves, all(each_can_end)
-
-
-def _moves(start: _Rest) -> tuple[list[tuple[Ranges, _Rest]], bool]:
-    """The characters that can come next with what remains after each, and whether the text can end."""
-    moves, seen, pending = [], set(), [start]
-    while pending:
-        rest = pending.pop()
-        spend(2 + len(rest) // 2)
-        is_new = rest not in seen
-        seen.add(rest)
-        if not rest or not is_new:
-            continue
-        (node, count), after = rest[0], rest[1:]
-        if isinstance(node, Characters):
-            moves.append((node.ranges, after))
-        elif isinstance(node, Repeat):
-            if count >= node.least:
-                pending.append(after)
-            if node.most is None or count < node.most:
-                count = min(count + 1, node.least) if node.most is None else count + 1
-                pending.append(((node.parts[0], 0), (node, count), *after))
-        elif isinstance(node, Choice):
-            spend(len(node.parts) * len(after) // 2)
-            pending.extend(((part, 0), *after) for part in node.parts)
-        else:
-            pending.append((*((part, 0) for part in node.parts), *after))
-    return moves, () in seen

@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+from decimal import Decimal
 
 import msgpack
 import pytest
@@ -56,6 +57,8 @@ OBJECTS = [
 ]
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 CLOSED = {"type": "object", "additionalProperties": False}
+ABC = CLOSED | {"properties": {"a": {}, "b": {}, "ab": {}}}
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 
 
 @pytest.mark.parametrize(
@@ -108,6 +111,33 @@ CLOSED = {"type": "object", "additionalProperties": False}
             ]
         },
         CLOSED | {"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"not": {"enum": [1, "a", None, [1], {"a": 1}]}},
+        {"anyOf": [{"not": {}}, STRING]},
+        {"type": "number", "not": INTEGER},
+        {"oneOf": [INTEGER, {"type": "number", "minimum": 1}]},
+        {"oneOf": [STRING | {"pattern": "^a"}, STRING | {"maxLength": 2}]},
+        {"type": "string", "not": {"pattern": "n$"}, "minLength": 1},
+        {"type": "integer", "multipleOf": 3, "not": {"multipleOf": 2}},
+        {"type": "integer", "if": {"minimum": 10}, "then": {"multipleOf": 5}, "else": {"not": {"const": 0}}},
+        {"type": "array", "uniqueItems": True},
+        {"type": "array", "items": STRING, "uniqueItems": True, "minItems": 2},
+        {"type": "array", "prefixItems": [INTEGER, STRING], "uniqueItems": True},
+        {"type": "array", "contains": INTEGER},
+        {"enum": [[1], ["a", 1], {"b": 1, "a": "a"}], "maxItems": 1},
+        {"type": "object", "minProperties": 2},
+        {"type": "object", "propertyNames": {"pattern": "^[ab]$"}, "minProperties": 2},
+        ABC | {"dependentRequired": {"a": ["b"], "b": ["ab"]}},
+        ABC | {"dependentRequired": {"a": ["b", "ab"]}, "maxProperties": 2},
+        ABC | {"dependentSchemas": {"a": {"properties": {"b": INTEGER}}}},
+        ABC | {"oneOf": [{"required": ["a"]}, {"required": ["b", "ab"]}]},
+        ABC | {"oneOf": [{"properties": {"a": INTEGER}}, {"properties": {"a": STRING}}]},
+        ABC | {"not": {"required": ["a", "b"]}},
+        ABC | {"if": {"properties": {"a": {"const": 1}}}, "then": {"required": ["b"]}},
+        ABC | {"propertyNames": {"maxLength": 1}},
+        CLOSED | {"properties": {"ab": {}}, "patternProperties": {"^a": INTEGER, "b$": {"enum": [1, "a"]}}},
+        {"oneOf": [CLOSED | {"properties": {"a": {}}}, CLOSED | {"properties": {"b": {}, "a": {}}}]},
+        {"type": "object", "allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": STRING},
+        {"$id": "urn:x", "$ref": "#n", "$defs": {"n": INTEGER | {"$anchor": "n"}}},
         {"$ref": "#/$defs/a~1b%20c", "maximum": 4, "$defs": {"a/b c": INTEGER}},
         {"anyOf": [INTEGER, {"type": "array", "items": {"$ref": "#/anyOf/0"}}]},
         {"anyOf": [STRING, {"type": "array", "items": {"$ref": "#"}, "maxItems": 2}]},
@@ -179,6 +209,20 @@ def test_formats_give_valid_strings(name):
         ({"pattern": r"^(?:\u00e9|\x41)+?(?P<n>[\-.])\/$"}, ["éA-/"], ["é/"]),
         ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["-1.", "007", ".5"], ["", "-."]),
         ({"pattern": r"(^a$|^b{,2}$)"}, ["a", "bb", ""], ["ab"]),
+        ({"format": "uri", "maxLength": 255}, ["mailto:a@b.c", "a://" + "b" * 251], ["a://" + "b" * 252]),
+        ({"format": "email", "maxLength": 1024}, ["o'n@example.org"], ["a" * 1020 + "@b.co"]),
+        ({"format": "hostname", "maxLength": 64}, ["a--b.c", "a" * 63], ["xn--a.b", "a" * 64, "a-.b"]),
+        ({"format": "regex"}, [r"^(a|b)+\d{2}$"], ["(a", "*"]),
+        ({"format": "entity_id", "contentEncoding": "base64"}, ["light.hall !"], []),
+        ({"pattern": r"^(?!\.)(?!.*\.\.)[\w.]+@x$"}, ["a.b@x"], [".a@x", "a..b@x"]),
+        ({"pattern": r"^(?=.*[A-Z])(?=.*\d).{4,64}$"}, ["a1bB", "A" + "1" * 63], ["aB1", "abcD", "A1" * 33]),
+        ({"pattern": r"^(?=.{1,253}\.?$)\w{1,63}(\.\w{1,63})*$"}, ["a." * 126 + "a"], ["a." * 127 + "a"]),
+        ({"pattern": r"^0*(?:(?=[\d.]{1,4}$)\d*\.\d+)"}, ["0012.5"], ["123.5"]),
+        ({"pattern": r"^(?!-)[a-z-]+(?<!-)$"}, ["a-b"], ["-a", "a-"]),
+        ({"pattern": r"(?i)\bcat\b"}, ["a Cat!"], ["cats", "écat"]),
+        ({"pattern": r"^[\p{L} ]+$"}, ["José 温"], ["a1"]),
+        ({"pattern": "^(ab)+c?$", "minLength": 6, "maxLength": 6}, ["ababab"], ["ababc", "abababc"]),
+        ({"pattern": r"^\w{1,64}@[a-z.]{1,255}\.[a-z]{2,63}$", "format": "email"}, ["a@b.co"], ["a@b..co"]),
         ({"pattern": r"^[^\d]{x}$"}, ["é{x}"], ["٣{x}"]),
     ],
 )
@@ -247,6 +291,8 @@ def test_hundreds_of_titled_constants_are_one_enum(keyword):
         {"type": "number", "multipleOf": 2.5, "minimum": -7.6, "maximum": -0.2},
         {"type": "integer", "multipleOf": 1.5, "minimum": -9, "maximum": 10},
         {"enum": [1, 1.25, 1.5], "multipleOf": 0.5},
+        {"type": "number", "multipleOf": 0.25},
+        {"type": "integer", "multipleOf": 7, "minimum": -8},
     ],
 )
 def test_steps_that_floating_point_holds_exactly(schema):
@@ -255,60 +301,146 @@ def test_steps_that_floating_point_holds_exactly(schema):
         assert accepts(grammar, spelled(value)) == validator.is_valid(value), value
 
 
+@pytest.mark.parametrize(("step", "places"), [(0.1, 1), (0.01, 2), (0.05, 2)])
+def test_decimal_steps_allow_each_multiple_that_validators_accept(step, places):
+    schema = {"type": "number", "multipleOf": step, "minimum": -1}
+    grammar, validator = check_walks(schema), Draft202012Validator(schema)
+    for text in (f"{n / 10**places:.{places}f}" for n in range(-150, 1200, 7)):
+        is_multiple = Decimal(text) % Decimal(str(step)) == 0
+        assert accepts(grammar, text) == (is_multiple and validator.is_valid(float(text))), text
+
+
 @pytest.mark.parametrize(
-    ("schema", "keyword"),
+    ("schema", "written", "counts"),
     [
-        *(({name: {}}, name) for name in ["not", "if", "contains", "dependentRequired", "unevaluatedItems"]),
-        ({"type": "string", "maxlength": 3}, "maxlength"),
-        ({"properties": {"a": {"items": {"$dynamicRef": "#a"}}}}, "$dynamicRef"),
-        ({"properties": {"a": {"$id": "other"}}}, "$id"),
-        ({"type": "string", "format": "regex"}, "format"),
-        *(
-            ({"pattern": text}, "pattern")
-            for text in ["(?=a)", r"(a)\1", r"\bx", "a^b", "[b-a]", "(", "a**", "a)"]
-        ),
-        ({"type": "integer", "multipleOf": 3}, "multipleOf"),
-        ({"type": "number", "multipleOf": 0.1, "minimum": 0, "maximum": 1}, "multipleOf"),
-        ({"type": "array", "items": STRING, "uniqueItems": True}, "uniqueItems"),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
-        ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf"),
-        ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"properties": {"a": {}}, "patternProperties": {"a": INTEGER}}, "patternProperties"),
-        ({"const": [1], "maxItems": 0}, "maxItems"),
-        ({"$ref": "other.json"}, "$ref"),
-        ({"$ref": "#/$defs/missing"}, "$ref"),
-        ({"$ref": "#"}, "$ref"),
-        (
-            {"$ref": "#/$defs/a", "$defs": {"a": {"anyOf": [{"$ref": "#/$defs/b"}]}, "b": {"$ref": "#"}}},
-            "$ref",
-        ),
-        ({"type": "text"}, "type"),
-        ({"minLength": -1}, "minLength"),
-        ({"maximum": True}, "maximum"),
-        ({"required": True}, "required"),
-        ({"properties": {"a": "string"}}, "properties"),
+        ({"type": "integer", "minimum": 10, "maximum": 1500}, b"", [2, 3, 4]),
+        ({"type": "integer", "multipleOf": 25, "maximum": 9999}, b"11", [2]),
+        ({"type": "number", "multipleOf": 0.01, "minimum": 100}, b"", range(3, 15)),
+        ({"anyOf": [{"const": 123456}, {"multipleOf": 5, "maximum": 20}]}, b"1", [1, 5]),
+        ({"items": INTEGER, "uniqueItems": True}, b"[7,", range(1, 20)),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_by_name(schema, keyword):
+def test_a_state_knows_how_many_digits_can_follow(schema, written, counts):
+    state = new_cache().for_schema(schema).start.advance(written)
+    assert state.digit_counts() == sum(1 << count for count in counts)
+
+
+@pytest.mark.parametrize(
+    ("items", "allowed", "refused"),
+    [
+        (STRING, ['["apple","app","apples",""]', r'["\"","\\"]'], ['["a","b","a"', r'["é","\u00E9"']),
+        ({"type": "number"}, ["[1,10,1.5]"], ["[1,1.0]", "[10,1e1]", "[12345.5,12345.5000000000000"]),
+        ({}, ["[[1,2],[2,1],1,true]"], ['[{"a":1,"b":2},{"b":2,"a":1}']),
+        ({"uniqueItems": True}, ["[[1,2],[1],[2,1]]"], ["[[1],[1]", "[[1,1]"]),
+        (INTEGER | {"minimum": 1, "maximum": 2}, ["[2,1]"], ["[2,2", "[2,1,"]),
+        ({"pattern": "^(on|off)$"}, ['["on","off"]'], ['["off","of', '["on","off",']),
+        (
+            {"properties": {"a": STRING}, "required": ["a"]},
+            ['[{"a":"x"},{"a":"xy"}]'],
+            ['[{"a":"x"},{"a":"x"'],
+        ),
+    ],
+)
+def test_a_repeated_item_is_stopped_before_it_becomes_a_dead_end(items, allowed, refused):
+    grammar = check_walks({"type": "array", "items": items, "uniqueItems": True})
+    assert all(accepts(grammar, text) for text in allowed)
+    assert not any(grammar.start.advance(text.encode()) for text in refused)
+
+
+def test_only_the_branch_that_asks_for_distinct_items_gets_them():
+    grammar = check_walks({"anyOf": [{"items": STRING, "uniqueItems": True}, {"items": INTEGER}]})
+    assert accepts(grammar, "[1,1]")
+    assert not accepts(grammar, '["a","a"]')
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        (STRING | {"readonly": True, "javaName": "x", "id": "y", "enum": None}, ["a"], [1]),
+        (STRING | {"nullable": True, "enum": ["a"]}, ["a", None], ["b"]),
+        (DRAFT_4 | STRING | {"nullable": True}, ["a"], [None]),
+        (DRAFT_4 | INTEGER | {"minimum": 1, "exclusiveMinimum": True}, [2], [1]),
+        (DRAFT_4 | {"$ref": "#/definitions/n", "type": "null", "definitions": {"n": INTEGER}}, [1], [None]),
+        (DRAFT_4 | {"id": "a/b", "$ref": "n", "definitions": {"n": INTEGER | {"id": "n"}}}, [1], ["a"]),
+        (ABC | {"dependencies": {"a": ["b"], "b": {"maxProperties": 2}}}, [{"a": 1, "b": 1}], [{"a": 1}]),
+        ({"properties": {"a": {"required": True}}}, [{"a": 1}], [{}]),
+        ({"anyOf": [{"$ref": "other.json"}, INTEGER]}, [1], ["a"]),
+        ({"oneOf": [{"type": "array", "items": STRING | {"pattern": r"(a)\1"}}, INTEGER]}, [1], [["ab"]]),
+        ({"properties": {"a": {"not": {}}, "b": {}}}, [{"b": 1}], [{"a": 1}]),
+    ],
+)
+def test_dialects_and_branches_that_cannot_be_written(schema, allowed, refused):
+    grammar = new_cache().for_schema(schema)
+    assert [value for value in allowed + refused if accepts(grammar, spelled(value))] == allowed
+
+
+@pytest.mark.parametrize("differ_by", ["tag", "key"])
+def test_a_one_of_may_have_many_branches(differ_by):
+    values = [{"kind": n} if differ_by == "tag" else {f"key {n}": n} for n in range(70)]
+    branches = [
+        {"properties": {key: {"const": n}}, "required": [key]} for each in values for key, n in each.items()
+    ]
+    assert accepts(check_walks({"oneOf": branches}, 3), spelled(values[50]))
+
+
+def test_many_conditions_on_one_tag_do_not_multiply():
+    names = [f"k{n}" for n in range(12)]
+    rules = [
+        {"if": {"properties": {"kind": {"const": name}}}, "then": {"required": [name]}} for name in names
+    ]
+    properties = {"kind": {"enum": names}, **dict.fromkeys(names, INTEGER)}
+    grammar = check_walks({"type": "object", "properties": properties, "required": ["kind"], "allOf": rules})
+    assert accepts(grammar, '{"k7":1,"kind":"k7"}')
+    assert not accepts(grammar, '{"k7":1,"kind":"k8"}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "path"),
+    [
+        ({"unevaluatedItems": False}, "/unevaluatedItems"),
+        ({"properties": {"a/b": {"items": {"$dynamicRef": "#a"}}}}, "/properties/a~1b/items/$dynamicRef"),
+        *(({"pattern": text}, "/pattern") for text in [r"(a)\1", "(?<=ab)", "[b-a]", "(", "a**", "a)"]),
+        ({"patternProperties": {"(?s)a": {}}}, "/patternProperties"),
+        ({"items": {"contains": INTEGER, "maxContains": 2}}, "/items/contains"),
+        ({"items": {"pattern": "^[ab]$"}, "uniqueItems": True, "minItems": 3}, "/uniqueItems"),
+        ({"properties": {"a": STRING | {"not": {"format": "date"}}}}, "/properties/a/not"),
+        ({"oneOf": [STRING | {"format": "date"}, STRING | {"format": "uri"}]}, "/oneOf"),
+        ({"anyOf": [{"$ref": "a.json"}, {"not": {}}]}, "/anyOf/0/$ref"),
+        ({"$ref": "#/$defs/missing"}, "/$ref"),
+        ({"$ref": "#"}, "/$ref"),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"anyOf": [{"$ref": "#"}]}}}, "/$defs/a/anyOf/0/$ref"),
+        ({"anyOf": [{}, {"type": "text"}]}, "/anyOf/1/type"),
+        ({"minLength": -1}, "/minLength"),
+        ({"maximum": True}, "/maximum"),
+        ({"required": "a"}, "/required"),
+        ({"properties": {"a": "string"}}, "/properties"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_name_and_path(schema, path):
     with pytest.raises(LlmuxdError) as refusal:
         new_cache().for_schema(schema)
     assert refusal.value.code == "invalid_request"
-    assert keyword in refusal.value.message
-    assert refusal.value.details["keyword"] == keyword
+    assert refusal.value.details == {"keyword": path.split("/")[-1], "path": path}
+    assert f"#{path}" in str(refusal.value)
 
 
 @pytest.mark.parametrize(
     "schema",
     [
         {"enum": []},
+        {"not": {}},
+        {"oneOf": [{"const": 1}, {"const": 1.0}]},
         {"type": "integer", "minimum": 1.2, "maximum": 1.8},
         {"type": "integer", "minimum": 1e300},
+        {"type": "integer", "minimum": 1, "maximum": 6, "multipleOf": 7},
         {"type": "string", "minLength": 3, "maxLength": 2},
         {"type": "string", "pattern": "^a{3}$", "minLength": 4},
+        {"type": "string", "pattern": "a^b"},
         {"type": "object", "minProperties": 1, "maxProperties": 0},
-        {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]},
+        {"type": "array", "items": {"$ref": "#"}, "minItems": 1},
     ],
 )
-def test_a_schema_that_nothing_satisfies_is_refused(schema):
-    with pytest.raises(LlmuxdError, match="can satisfy 'json_schema'"):
-        new_cache().for_schema(schema)
+def test_a_schema_that_nothing_satisfies_is_refused_with_its_path(schema):
+    with pytest.raises(LlmuxdError, match="no reply of finite length") as refusal:
+        new_cache().for_schema({"properties": {"a": schema, "b": {}}, "required": ["a", "b"]})
+    assert refusal.value.details["path"].startswith("/properties/a")
