@@ -58,7 +58,6 @@ class _Search:
         # Distance, then whole numerals before beginnings, then the shorter. A beginning also has its state,
         # and stands for the magnitudes from `low` to `low + width`.
         self._queue: list[tuple[int, bool, int, bytes, int, int, State]] = []
-        self._fits: dict[tuple[State, int], bool] = {}
 
     def run(self, start: State) -> bytes:
         for sign in (b"", b"-"):
@@ -82,12 +81,7 @@ class _Search:
 
     def _has_whole_part(self, state: State, width: int) -> bool:
         """Whether exactly as many digits as `width` has places can come before the point."""
-        if width <= _SCALE:
-            return width < _SCALE or _ends_number(state) or bool(state.next_bytes & byte_mask(b".e"))
-        if (state, width) not in self._fits:
-            following = filter(None, map(state.advance, _DIGITS))
-            self._fits[state, width] = any(self._has_whole_part(after, width // 10) for after in following)
-        return self._fits[state, width]
+        return width < _SCALE or bool(state.digit_counts() >> len(str(width // _SCALE)) - 1 & 1)
 
     def _extend(self, text: bytes, state: State, low: int, width: int) -> None:
         if width <= _SCALE:
