@@ -108,8 +108,10 @@ class _SchemaCompiler:
         if top in self._refusals:
             raise self._refusals[top]
         if top not in (finishing_nodes(top) if self._refusals else finishing):
-            error = invalid(if_unsatisfiable)
-            raise self._document.references.located(error, self._unsatisfiable(top, finishing))
+            source = self._unsatisfiable(top, finishing)
+            is_never = isinstance(source, dict) and source.get("not") in ({}, True)
+            error = invalid(if_unsatisfiable, **({"keyword": "not"} if is_never else {}))
+            raise self._document.references.located(error, source)
 
     def _unsatisfiable(self, rule: Rule, finishing: set[Node]) -> Schema:
         """The innermost required value that nothing satisfies."""

@@ -397,6 +397,7 @@ def test_many_conditions_on_one_tag_do_not_multiply():
 @pytest.mark.parametrize(
     ("schema", "path"),
     [
+        ({"not": {}}, "/not"),
         ({"unevaluatedItems": False}, "/unevaluatedItems"),
         ({"properties": {"a/b": {"items": {"$dynamicRef": "#a"}}}}, "/properties/a~1b/items/$dynamicRef"),
         *(({"pattern": text}, "/pattern") for text in [r"(a)\1", "(?<=ab)", "[b-a]", "(", "a**", "a)"]),
