@@ -112,6 +112,12 @@ class Reading(NamedTuple):
     def num_rivals(self) -> int:
         return sum(len(collection.rivals) for collection in self.collections)
 
+    @property
+    def is_past_fresh_item(self) -> bool:
+        """Just after a comma of the innermost collection, with no rival for those around it."""
+        *outer, innermost = self.collections
+        return not self.token and innermost.text == b"" and not any(each.rivals for each in outer)
+
     def opened(self, bracket: int) -> "Reading":
         return Reading((*self.collections, _Collection(is_object=bracket == ord("{"))))
 

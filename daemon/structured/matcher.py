@@ -192,7 +192,7 @@ class State:
         for position, byte in enumerate(data):
             successor = state._successors.get(byte)
             if successor is None:
-                if not state.next_bytes >> byte & 1:
+                if not state._allows(byte):
                     return state, position
                 if self.grammar.work - work_before > _MAX_CALL_WORK + _WORK_PER_BYTE * position:
                     raise too_ambiguous()
@@ -220,6 +220,9 @@ class State:
             counts = self._find_digit_counts() | (self.can_end or bool(self.next_bytes & _AFTER_DIGITS))
             self.grammar.memo.store(self.notes, "digits", counts)
         return counts
+
+    def _allows(self, byte: int) -> bool:
+        return bool(self.next_bytes >> byte & 1)
 
     def _find_digit_counts(self) -> int:
         code, machines = self.grammar.program.code, self.grammar.program.machines
@@ -282,16 +285,10 @@ class _DistinctState(State):
             reached = _DistinctState(plain, self._reading.extended(data))
             if not reached._reading.num_rivals or reached.next_bytes:
                 return reached, len(data)
-        state = self
-        for position, byte in enumerate(data):
-            if not (state._plain.next_bytes >> byte & 1 and state._has_way_out(byte)):
-                return state, position
-            successor = state._build_successor(byte)
-            if not isinstance(successor, _DistinctState):
-                successor, num_matched = successor.walk(data[position + 1 :])
-                return successor, position + 1 + num_matched
-            state = successor
-        return state, len(data)
+        return super().walk(data)
+
+    def _allows(self, byte: int) -> bool:
+        return self._plain._allows(byte) and self._has_way_out(byte)
 
     def digit_counts(self) -> int:
         return self._plain.digit_counts()
@@ -318,9 +315,13 @@ class _DistinctState(State):
             work_limit -= 8 + pending[-1][1].num_rivals // 4
             if self.grammar.work > work_limit:
                 raise too_ambiguous()
-            plain, reading = self._step(*pending.pop())
+            origin, before, byte = pending.pop()
+            plain, reading = self._step(origin, before, byte)
             if reading is not None:
                 if not reading.num_rivals or plain.next_bytes & ~reading.risky_bytes():
+                    return True
+                # If more items must follow a fresh one, the compiler saw to it that values are left.
+                if before is not self._reading and reading.is_past_fresh_item:
                     return True
                 # The last is tried first, and a mark that ends a number tells soonest.
                 order = sorted(_bytes_in(plain.next_bytes), key=b',]}"'.find)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+import re
 from decimal import Decimal
 
 import msgpack
@@ -345,6 +346,14 @@ def test_a_repeated_item_is_stopped_before_it_becomes_a_dead_end(items, allowed,
     grammar = check_walks({"type": "array", "items": items, "uniqueItems": True})
     assert all(accepts(grammar, text) for text in allowed)
     assert not any(grammar.start.advance(text.encode()) for text in refused)
+
+
+def test_a_long_set_of_numbers_needs_no_search_to_its_end():
+    grammar = new_cache().for_schema({"items": INTEGER, "uniqueItems": True, "minItems": 300})
+    state = grammar.start
+    for piece in re.findall(r"\d+|.", spelled(list(range(300)))):
+        state = state.advance(piece.encode())
+    assert state.can_end
 
 
 def test_only_the_branch_that_asks_for_distinct_items_gets_them():
