@@ -61,7 +61,12 @@ class KvCache:
             start = min(length, stored[0].span.start) if stored else length
             if source:
                 source.worth = max(source.worth, self._turns if length * 2 > len(source.tokens) else 0)
-            if source and not shares_only and self._can_take_over(source, length, owner, start < length):
+            # A recurrent state that had to be evicted to make room for its own copy would be read for ever.
+            is_cornered = not (pool.can_cut or pool.free_blocks) and self._next_victim(spare=source) is source
+            if source and (
+                is_cornered
+                or (not shares_only and self._can_take_over(source, length, owner, start < length))
+            ):
                 lane = source
                 pool.set_active(lane, True)
                 if start < len(lane.tokens):

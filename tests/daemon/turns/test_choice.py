@@ -7,9 +7,11 @@ import pytest
 
 from llmuxd.daemon.engine.model import Model
 from llmuxd.daemon.engine.vocabulary import Vocabulary
+from llmuxd.daemon.kv.owners import Kind, Owner
 from llmuxd.daemon.turns.choice import Chooser
 from llmuxd.tools.soak.tiny_models import write_tiny_model
 from support.daemon import wait_until
+from support.rig import Rig, text
 
 # The tiny models spell a letter as a token.
 PAIRS = [f"{first} {second}" for first, second in itertools.product("bcdfgjkl", "wxyz")]
@@ -89,3 +91,11 @@ def test_sentencepiece_options_get_no_leading_space(tmp_path, monkeypatch):
     spelled = [vocabulary.spell([*point.path, token])[:1] for token in point.options_by_token]
     model.close()
     assert spelled == [b"y", b"n", b" "]
+
+
+def test_a_recurrent_history_that_fills_the_pool_is_read_once():
+    rig = Rig(cells=512, can_cut=False)
+    job = rig.submit(text(1, 505), [], owner=Owner(Kind.SESSION, 1), history_length=500)
+    rig.run(lambda: job.computed_prompt > 505)
+    rig.check_ledger()
+    assert (job.computed_prompt, job.listener.outcomes) == (505, ["stop"])
