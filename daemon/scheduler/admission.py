@@ -1,5 +1,6 @@
 """Which jobs hold a lane. Each is admitted by its cost in blocks, and suspended for its betters."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 
@@ -32,7 +33,7 @@ class Admission:
         self.running: list[Job] = []
         self.defer_long_background = False
         self.suspensions = 0
-        self._flood_guard = FloodGuard()
+        self._flood_guard = FloodGuard(pace)
         self._next_promoted: Job | None = None
         self._passed_over = 0.0  # the cost of the steps that have gone before it
 
@@ -44,7 +45,7 @@ class Admission:
         )
 
     def record(self, served: list[Job], cost: float) -> None:
-        self._flood_guard.record(served, cost)
+        self._flood_guard.record(served, cost, itertools.chain(self.running, self.waiting))
         if Rank.INTERACTIVE < served[0].rank < Rank.BACKGROUND:
             self._passed_over += cost
 
@@ -110,7 +111,7 @@ class Admission:
             self._passed_over = 0.0
         elif job.rank is Rank.BACKGROUND and job.lane is None:
             cost = step_cost(len(job.tokens)) + _GROWTH_TOKENS * step_cost(1)
-            if self._passed_over >= cost * self._pace.background_divisor:
+            if self._passed_over >= cost * self._pace.divisor(job.rank):
                 for each in [each for each in self.waiting if job in (each, each.after)]:
                     each.order = -1
                     self.waiting.move(each, Rank.NORMAL, next_up=True)

@@ -6,27 +6,38 @@ than a process's share, so while another process waits for the engine, they wait
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 
 from llmuxd.daemon.scheduler.job import Job, Rank
+from llmuxd.daemon.scheduler.pace import Pace
 from llmuxd.daemon.scheduler.wait_queue import WaitQueue
 
 # The unbroken interactive work that others sit out, in the units of `step_cost`: some 1,200 tokens of prompt.
 _PATIENCE = 400.0
-# Each unit of lower work makes up for this many, so it gets about a sixth of the time.
-_REPAYMENT = 5
 
 
 def _is_asked_interactive(job: Job) -> bool:
     return job.rank is Rank.INTERACTIVE or job.demoted
 
 
+def _is_lower_turn(job: Job) -> bool:
+    return job.picker is not None and not (job.paused or _is_asked_interactive(job))
+
+
 class FloodGuard:
-    def __init__(self) -> None:
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
         self._debt = 0.0
 
-    def record(self, served: list[Job], cost: float) -> None:
-        change = cost if all(map(_is_asked_interactive, served)) else -_REPAYMENT * cost
-        self._debt = max(0.0, min(self._debt + change, 2 * _PATIENCE))
+    def record(self, served: list[Job], cost: float, jobs: Iterable[Job]) -> None:
+        """Lower work repays at the rate of ageing, so no debt builds up while it is getting its share."""
+        clients = {job.client for job in served}
+        if not all(map(_is_asked_interactive, served)):
+            self._debt = max(0.0, self._debt - cost * self._pace.divisor(served[0].rank))
+        elif any(job.client not in clients and _is_lower_turn(job) for job in jobs):
+            self._debt = min(self._debt + cost, 2 * _PATIENCE)
+        else:
+            self._debt = 0.0
 
     def demote(self, waiting: WaitQueue, running: list[Job]) -> None:
         if self._debt < _PATIENCE:
@@ -34,7 +45,7 @@ class FloodGuard:
         turns = [job for job in itertools.chain(waiting, running) if job.picker and not job.paused]
         counts = Counter(job.client for job in turns if _is_asked_interactive(job) and job.after is None)
         flooding = {client for client, count in counts.items() if count > 1}
-        others = [job for job in turns if job.client not in flooding and not _is_asked_interactive(job)]
+        others = [job for job in turns if job.client not in flooding and _is_lower_turn(job)]
         if not (flooding and others):
             self._debt = 0.0
             return

@@ -1,5 +1,7 @@
 """How much one step may take on, given the engine's measured speed and the degradation level."""
 
+from llmuxd.daemon.scheduler.job import Rank
+
 # A step costs a fixed part, for reading the weights, and about this much more for each token.
 _TOKEN_COST = 0.33
 _STREAM_GAP_SECONDS = 0.15
@@ -63,9 +65,10 @@ class Pace:
             return min(_MOST_RUN_ON, int(_HELD_BACK_SECONDS / self.seconds_for(1)))
         return _MOST_RUN_ON
 
-    @property
-    def background_divisor(self) -> int:
-        """Background work gets one part of the engine's time in this many while it is passed over."""
+    def divisor(self, rank: Rank) -> int:
+        """Work that is passed over gets one part of the engine's time for this many of its betters'."""
+        if rank is Rank.NORMAL:
+            return 5
         return 40 if self.level >= 2 else 10
 
     @property

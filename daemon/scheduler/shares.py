@@ -7,7 +7,6 @@ from llmuxd.daemon.scheduler.pace import Pace
 
 # A passed-over priority is due once higher ones have run for this many single-token steps.
 _DUE = 100.0
-_NORMAL_DIVISOR = 5
 # How many reply tokens one client may get ahead of another. Some lead lets batches stay full.
 _MAX_LEAD = 32
 
@@ -23,14 +22,11 @@ class Ageing:
         return next((rank for rank, owed in self._owed.items() if owed >= threshold and rank in ranks), None)
 
     def record(self, served: Rank, cost: float, ranks: set[Rank]) -> None:
-        for rank, divisor in (
-            (Rank.NORMAL, _NORMAL_DIVISOR),
-            (Rank.BACKGROUND, self._pace.background_divisor),
-        ):
+        for rank in (Rank.NORMAL, Rank.BACKGROUND):
             if rank not in ranks or rank == served == min(ranks):
                 self._owed.pop(rank, None)
             elif rank == served:
-                self._owed[rank] = self._owed.get(rank, 0) - cost * divisor
+                self._owed[rank] = self._owed.get(rank, 0) - cost * self._pace.divisor(rank)
             elif rank > served:
                 self._owed[rank] = self._owed.get(rank, 0) + cost
 

@@ -137,3 +137,30 @@ def test_interactive_turns_sent_one_at_a_time_always_go_first():
     for seed in range(1, 20):
         rig.run(ended(rig.submit(text(seed, 300), reply=(), rank=Rank.INTERACTIVE)))
     assert not backlog.computed_prompt
+
+
+def start_streams(rig, count):
+    replies = (random.Random(seed).choices(range(10, 60_000), k=1500) for seed in range(count))
+    streams = [rig.submit(reply[:20], reply[20:], Rank.INTERACTIVE) for reply in replies]
+    rig.run(lambda: len(streams[0].listener.tokens) > 1200)
+    return streams
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_long_reply_is_no_flood_while_background_work_has_its_share(level):
+    rig = Rig(cells=8192)
+    rig.pace.level = level
+    background = rig.submit(text(1, 5), text(2, 2000), Rank.BACKGROUND, client=1)
+    rig.run(lambda: background.listener.tokens)
+    start_streams(rig, 1)
+    second = rig.submit(text(3, 200), rank=Rank.INTERACTIVE)
+    rig.run(ended(second))
+    assert second.rank is Rank.INTERACTIVE
+
+
+def test_interactive_turns_that_have_held_up_nobody_are_no_flood():
+    rig = Rig(cells=8192)
+    streams = start_streams(rig, 2)
+    rig.submit(text(3, 200), client=1)
+    rig.half_step()
+    assert [job.rank for job in streams] == [Rank.INTERACTIVE] * 2
