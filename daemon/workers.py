@@ -18,6 +18,8 @@ _UNKNOWN_BYTES = 65_536
 # How many times less of a thread each gets than `normal` work does, while both want it.
 _BACKGROUND_DIVISOR = 16
 _READ_AHEAD_DIVISOR = 256
+# How far a process may get ahead of the others by having `interactive` work waiting without a break.
+_INTERACTIVE_LEAD_BYTES = 262_144
 
 
 class Worker:
@@ -46,13 +48,13 @@ class Worker:
 
 
 class _Waiting(NamedTuple):
-    origin: Origin
+    is_urgent: bool
     finish_tag: int
     cost: int
     work: Callable[[], Any]
 
     def order(self) -> tuple[bool, int]:
-        return not self.origin.interactive, self.finish_tag
+        return not self.is_urgent, self.finish_tag
 
 
 class FairWorker:
@@ -74,7 +76,8 @@ class FairWorker:
         start = max(self._virtual_time, self._last_tags.get(origin, 0))
         tag = self._last_tags[origin] = start + cost * _divisor(origin.rank)
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting[result] = _Waiting(origin, tag, cost, functools.partial(work, *arguments))
+        is_urgent = origin.interactive and start - self._virtual_time <= _INTERACTIVE_LEAD_BYTES
+        self._waiting[result] = _Waiting(is_urgent, tag, cost, functools.partial(work, *arguments))
         try:
             self._hand_over()
             return await result
@@ -91,7 +94,7 @@ class FairWorker:
                 return
             del self._waiting[result]
             if not result.cancelled():
-                if not first.origin.interactive:
+                if not first.is_urgent:
                     self._virtual_time = max(self._virtual_time, first.finish_tag)
                 self._handed_over += first.cost
                 self._worker.then(first.work, functools.partial(self._on_done, result, first.cost))

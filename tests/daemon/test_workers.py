@@ -43,6 +43,11 @@ def test_interactive_work_goes_first_however_long_it_is():
     assert order_of(*burst, ("i", origin(2, Rank.INTERACTIVE), 10 * LONG)) == "innnnn"
 
 
+def test_a_flood_of_interactive_work_does_not_shut_out_another_process():
+    order = order_of(*[("i", origin(1, Rank.INTERACTIVE), LONG)] * 100, ("n", origin(2), LONG))
+    assert 5 < order.index("n") < 20
+
+
 def test_one_process_does_not_wait_out_anothers_burst():
     assert order_of(*[("a", origin(1), LONG)] * 5, ("b", origin(2), LONG)) == "abaaaa"
 
