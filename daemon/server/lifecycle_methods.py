@@ -19,6 +19,13 @@ from llmuxd.protocol.status import SessionInfo
 _SETTINGS = [setting.name for setting in fields(Settings)]
 
 
+async def _result_of(operation: Operation) -> Result:
+    answer = await operation.ended()
+    if isinstance(answer, LlmuxdError):
+        raise answer
+    return answer
+
+
 class LifecycleMethods:
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -82,10 +89,7 @@ class LifecycleMethods:
     async def _open_after(self, closing: Operation, caller: Caller, params: Params) -> Result:
         await closing.ended()
         opened = self.open(caller, params)
-        answer = await opened.ended() if isinstance(opened, Operation) else opened
-        if isinstance(answer, LlmuxdError):
-            raise answer
-        return answer
+        return await _result_of(opened) if isinstance(opened, Operation) else opened
 
     async def _start(self, origin: Origin, preamble: Preamble, kept: History, settings: Settings) -> History:
         """Checks that a preamble can be used, and puts `kept`'s messages after it."""
@@ -169,7 +173,10 @@ class LifecycleMethods:
                     self._services.cache.disk.copy_owner(source.owner, fork.owner)
                 return {"session": fork.id}
 
-            return await self._or_remove(fork, create)
+            # Others can find the fork by its name already, and must wait until it is stored.
+            return await _result_of(
+                self._services.in_order(caller, fork, lambda: self._or_remove(fork, create))
+            )
 
         async def load_then_copy() -> Result:
             return await copy(await self._keeper.load(source, origin))

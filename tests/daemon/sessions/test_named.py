@@ -1,11 +1,13 @@
 """Named sessions: resuming, retrying and restarting."""
 
 import contextlib
+import os
 import sqlite3
 
 import pytest
 
 from llmuxd.tools.soak.tiny_models import write_tiny_model
+from support.daemon import wait_until
 from support.tiny_daemon import chat_request, computed, restart, start_unending, stored_files
 from support.turns import WEATHER_TOOL
 from support.wire import Wire
@@ -178,3 +180,24 @@ def test_a_reply_stored_without_adjusted_is_repeated_with_it(connect):
         db.execute("UPDATE sessions SET receipt = json_remove(receipt, '$[1].adjusted')")
     assert restart(daemon).chat(session, "hello", turn_id=1) == reply
     assert reply["adjusted"] == []
+
+
+@pytest.mark.parametrize("method", ["session.open", "session.close"])
+def test_a_fork_that_is_still_being_stored_is_waited_for(connect, method):
+    daemon, wire = connect()
+    source, busy = wire.open(system="rules"), wire.open(name="busy")
+    with Wire(daemon.socket, uid=os.getuid()) as other:
+        with contextlib.closing(sqlite3.connect(daemon.state_dir / "sessions.db")) as db:
+            db.execute("BEGIN EXCLUSIVE")
+            wire.send("session.close", session=busy)
+            fork = wire.send("session.fork", session=source, name="copy")
+            wait_until(lambda: len(other.call("session.list")["sessions"]) == 3, seconds=5)
+            copy = other.call("session.list")["sessions"][-1]["session"]
+            request = other.send(
+                method, **({"name": "copy"} if method == "session.open" else {"session": copy})
+            )
+            other.call("status")
+        other.result(request)
+    assert wire.result(fork) == {"session": copy}
+    names = [session["name"] for session in restart(daemon).call("session.list")["sessions"]]
+    assert names == (["copy"] if method == "session.open" else [])
