@@ -22,8 +22,6 @@ from llmuxd.daemon.structured.token_index import TokenIndex
 from llmuxd.daemon.structured.tool_calls import OPEN_TAG
 
 _TAG = OPEN_TAG.encode()
-# Forced text is fed without asking the model only this far from its end, near which spellings differ.
-_LEFT_TO_THE_MODEL = 4
 # Indentation and spaces take a model fewer than this many tokens for each one of the compact text.
 _LAYOUT_GROWTH = 4
 
@@ -177,21 +175,13 @@ class JsonWriter(ConstrainedWriter):
         return text
 
     def _steered_tokens(self) -> list[int]:
-        text = self._text_ahead(spaced_continuation)
-        tokens = self._tokens_for(text)
-        # The model may prefer a token that runs on past the text, so the last is its own.
-        return tokens if text.endswith(b'":') else tokens[:-1]
+        return self._whole_tokens(self._text_ahead(spaced_continuation))
 
-    def _forced_word(self) -> list[int]:
-        """The forced rest of the string or word that is being written."""
-        cursor = self._cursor
-        if cursor.mode not in (Mode.STRING, Mode.WORD):
-            return []
-        forced = cursor.state.forced()
-        for count, byte in enumerate(forced, 1):
-            if (cursor := cursor.step(byte) or cursor).is_at_gap:
-                return self._tokens_for(forced[:count])
-        return self._tokens_for(forced)
+    def _whole_tokens(self, text: bytes) -> list[int]:
+        """The model may prefer a token that runs on past `text`, so as a rule the last is left to it."""
+        tokens, cursor = self._tokens_for(text), self._cursor.walk(text)[0]
+        opens_key = cursor.is_in_key and text.endswith(b'"')
+        return tokens if opens_key or (self._steers and text.endswith(b'":')) else tokens[:-1]
 
     def _forced_tokens(self) -> list[int]:
         cursor = self._cursor
@@ -200,7 +190,9 @@ class JsonWriter(ConstrainedWriter):
             return self._tokens_for(_TAG)
         if forced and cursor.walk(forced)[0].must_end:
             return self._tokens_for(b" " * self._crowds_colon(forced) + forced)
-        return self._steered_tokens() if self._steers else self._forced_word()[:-_LEFT_TO_THE_MODEL]
+        if self._steers:
+            return self._steered_tokens()
+        return self._whole_tokens(self._habits.settled(cursor)) if self._habits else []
 
     def _complete(self, tokens: list[int], accepted: int) -> Pick:
         # A call that must be made is opened for the model, as it may have had something else in mind.

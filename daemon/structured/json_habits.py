@@ -1,7 +1,7 @@
 """Predicts the layout, punctuation and keys that a model will write next, from how it last wrote them.
 
-A prediction is only ever a guess that the model confirms, so it changes a reply's speed and not its text.
-Habits are notes on a grammar's states, within the memo's bound. They hold no values.
+What earlier replies did is only ever a guess that the model confirms, so it changes a reply's speed and not its
+text. Those habits are notes on a grammar's states, within the memo's bound. They hold no values.
 """
 
 from collections.abc import Callable
@@ -31,6 +31,7 @@ class JsonHabits:
         self._start = start
         # A model may change between one line and many from one reply to the next, but seldom within one.
         self._has_lines: bool | None = None
+        self._shown: dict[_Gap, bytes] = {}  # in this reply
 
     def learn(self, cursor: Cursor, byte: int) -> None:
         """Takes note of a byte that the model wrote at `cursor`, other than layout."""
@@ -39,7 +40,9 @@ class JsonHabits:
             if self._has_lines is None and cursor.nesting:
                 self._has_lines = b"\n" in cursor.held
                 self._note(self._start, _HAS_LINES, self._has_lines)
-            self._note(self._start, (_gap(cursor, byte), self._has_lines), cursor.held)
+            gap = _gap(cursor, byte)
+            self._shown[gap] = cursor.held
+            self._note(self._start, (gap, self._has_lines), cursor.held)
         if (cursor.is_at_gap or cursor.is_in_key) and 1 < state.next_bytes.bit_count() <= _MOST_CHOICES:
             choice = byte if cursor.is_in_key or byte in _PUNCTUATION else None
             # After a miss, a choice has to be made twice running before it is guessed again.
@@ -49,6 +52,18 @@ class JsonHabits:
     def _note(state: State, key: object, value: object) -> None:
         if state.notes.get(key) != value:
             state.grammar.memo.store(state.notes, key, value, 140)
+
+    def settled(self, cursor: Cursor) -> bytes:
+        """The text that the grammar forces, for as far as this reply has shown how it is laid out."""
+        return _continuation(cursor, _forced_byte, self._shown_layout)
+
+    def _shown_layout(self, gap: _Gap) -> bytes | None:
+        last, depth, closes = gap
+        if gap in self._shown or closes or self._has_lines is None:
+            return self._shown.get(gap)
+        if last == ord(","):
+            return self._shown.get((ord("{" if self._has_lines else ":"), depth, False))
+        return b"" if last == QUOTE else None
 
     def predict(self, cursor: Cursor) -> bytes:
         seen, has_lines = self._start.notes, self._has_lines
@@ -70,13 +85,14 @@ def spaced_continuation(cursor: Cursor) -> bytes:
 
 
 def _continuation(
-    cursor: Cursor, next_byte: Callable[[State], int | None], layout_of: Callable[[_Gap], bytes]
+    cursor: Cursor, next_byte: Callable[[State], int | None], layout_of: Callable[[_Gap], bytes | None]
 ) -> bytes:
     text = b""
     while len(text) < _LONGEST_PREDICTION and cursor.mode not in (Mode.PROSE, Mode.NUMBER):
         byte = next_byte(cursor.state)
         if cursor.is_at_gap and not cursor.state.can_end:
-            layout = layout_of(_gap(cursor, byte))
+            if (layout := layout_of(_gap(cursor, byte))) is None:
+                break
             # A last space joins the next token, unless that is a number.
             joins = byte is None and cursor.state.next_bytes & ~NUMBER_START
             layout = layout.removesuffix(b" ") if joins else layout

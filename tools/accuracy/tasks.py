@@ -67,7 +67,7 @@ def built_in_tasks() -> list[Task]:
         for wording in _MOVES
     ]
     return [
-        Task("enums", f"{home}\n\n{schema_instruction(SCHEMA)}", SCHEMA, list(COMMANDS.items())),
+        Task("enums", f"{home} The schema is {json.dumps(SCHEMA)}", SCHEMA, list(COMMANDS.items())),
         Task(
             "nullable", "Convert the command to JSON with the keys room and device.", _ROOM_AND_DEVICE, places
         ),
