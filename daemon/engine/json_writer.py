@@ -2,7 +2,7 @@
 
 The writer follows the model for as long as the grammar allows its own tokens, so a reply that would have been
 valid without a schema is that very reply. Once a token is refused, there is no such reply left to keep, and
-it steers: it writes forced text and required keys itself, in the spaced layout that models answer best in.
+it steers: it writes forced text and required keys itself, and leaves only the values to the model.
 """
 
 import collections
@@ -13,8 +13,8 @@ from llmuxd.daemon.engine.pickers import LONGEST_JUMP, ConstrainedWriter, Spelli
 from llmuxd.daemon.engine.sampler import Sampler, Sampling
 from llmuxd.daemon.engine.step import Pick
 from llmuxd.daemon.engine.vocabulary import Vocabulary
-from llmuxd.daemon.structured.json_cursor import NUMBER_BYTES, QUOTE, WHITE_SPACE, Cursor, Mode
-from llmuxd.daemon.structured.json_habits import JsonHabits, spaced_continuation
+from llmuxd.daemon.structured.json_cursor import NUMBER_BYTES, QUOTE, Cursor, Mode
+from llmuxd.daemon.structured.json_habits import JsonHabits
 from llmuxd.daemon.structured.json_pointer import pointer_at_end
 from llmuxd.daemon.structured.key_order import KeyOrder
 from llmuxd.daemon.structured.nearest import is_same_number
@@ -40,8 +40,9 @@ class JsonWriter(ConstrainedWriter):
         super().__init__(sampler, vocabulary, sampling, index)
         self._cursor = cursor
         self._keys = keys
-        self._steers = False
-        self._habits = JsonHabits(cursor.state) if jump_forward else None
+        self._refused: bytes | None = None  # the model's latest token that was not allowed
+        self._jump_forward = jump_forward
+        self._habits = JsonHabits(cursor.state)
         self._spellings: collections.deque[Spelling] = collections.deque()
         self._json = bytearray()  # the compact text of the value, or of the latest call
         self._num_calls = 0
@@ -65,15 +66,24 @@ class JsonWriter(ConstrainedWriter):
                 self._read(b" ")
             return cursor.can_end
         piece = self._vocabulary.piece(token)
-        if is_allowed := 0 < len(piece) == cursor.walk(piece)[1] and not self._crowds_colon(piece):
+        if self._needs_space and not piece[:1].isspace():
+            return False
+        if is_allowed := 0 < len(piece) == cursor.walk(piece)[1]:
             self._read(piece)
         return is_allowed
 
-    def _crowds_colon(self, piece: bytes) -> bool:
-        """Straight after a colon, few tokens begin a value, and `null` wins by default."""
-        cursor = self._cursor
-        follows_colon = cursor.last == ord(":") and cursor.is_at_gap and not cursor.held
-        return self._steers and follows_colon and not piece[:1].isspace()
+    @property
+    def _steers(self) -> bool:
+        return self._refused is not None
+
+    @property
+    def _needs_space(self) -> bool:
+        """Straight after a colon a lone quote is unlikely, so `null` or a number would win by default."""
+        cursor, allowed = self._cursor, self._cursor.state.next_bytes
+        has_rivals = allowed >> QUOTE & 1 and allowed.bit_count() > 1
+        return bool(
+            self._steers and has_rivals and cursor.last == ord(":") and cursor.is_at_gap and not cursor.held
+        )
 
     def _read(self, piece: bytes) -> None:
         """Moves past an allowed piece, and works out what it adds to the reply."""
@@ -90,8 +100,7 @@ class JsonWriter(ConstrainedWriter):
                     adjusted.append(self._pointer())
                 cursor = cursor.past_number()
             if not (after.is_at_gap and after.held):
-                if self._habits:
-                    self._habits.learn(cursor, byte)
+                self._habits.learn(cursor, byte)
                 added += b"" if after.mode is Mode.NUMBER else bytes((byte,))
             text += added
             self._json += added
@@ -121,7 +130,7 @@ class JsonWriter(ConstrainedWriter):
     def _replace(self, token: int, row: int) -> int:
         """Keeps as much as it can of what the model meant by the token that was refused."""
         cursor, piece = self._cursor, self._vocabulary.piece(token)
-        self._steers = True
+        self._refused = piece
         if rests := self._key_rests(cursor, b""):
             starts = [tokens[0] for rest in rests if (tokens := self._tokens_for(rest))]
             if starts:
@@ -152,10 +161,12 @@ class JsonWriter(ConstrainedWriter):
         if cursor.mode is Mode.OPENING:
             # It meant to write words, which is to answer rather than to call.
             return b"<" not in piece and cursor.walk(piece)[0].mode is not Mode.OPENING
-        if self._crowds_colon(piece):
-            return False
-        # One run of white space at most, or it would put off for ever what it does not want to write.
-        return not (cursor.is_at_gap and cursor.held and piece and not piece.strip(WHITE_SPACE))
+        if self._needs_space:
+            return piece[:1].isspace()
+        if not (cursor.is_at_gap and piece[:1].isspace()):
+            return True
+        # Layout only if it meant some, and one run at most: it would put off what it does not want to write.
+        return (self._refused or b"")[:1].isspace() and not (cursor.held and piece.isspace())
 
     def _key_rests(self, cursor: Cursor, added: bytes) -> list[bytes]:
         """`cursor` is where the reply would be after `added`."""
@@ -175,7 +186,7 @@ class JsonWriter(ConstrainedWriter):
         return text
 
     def _steered_tokens(self) -> list[int]:
-        return self._whole_tokens(self._text_ahead(spaced_continuation))
+        return self._whole_tokens(self._text_ahead(self._habits.steered))
 
     def _whole_tokens(self, text: bytes) -> list[int]:
         """The model may prefer a token that runs on past `text`, so as a rule the last is left to it."""
@@ -188,18 +199,18 @@ class JsonWriter(ConstrainedWriter):
         forced = b"" if cursor.mode in (Mode.NUMBER, Mode.PROSE) else cursor.state.forced()
         if cursor.mode is Mode.OPENING and forced.startswith(_TAG):
             return self._tokens_for(_TAG)
-        if forced and cursor.walk(forced)[0].must_end:
-            return self._tokens_for(b" " * self._crowds_colon(forced) + forced)
+        if forced and cursor.walk(forced)[0].must_end and not self._needs_space:
+            return self._tokens_for(forced)
         if self._steers:
             return self._steered_tokens()
-        return self._whole_tokens(self._habits.settled(cursor)) if self._habits else []
+        return self._whole_tokens(self._habits.settled(cursor))
 
     def _complete(self, tokens: list[int], accepted: int) -> Pick:
         # A call that must be made is opened for the model, as it may have had something else in mind.
-        while (self._habits or not self._has_text) and len(tokens) <= LONGEST_JUMP:
+        while (self._jump_forward or not self._has_text) and len(tokens) <= LONGEST_JUMP:
             if not (forced := list(itertools.takewhile(self._accept, self._forced_tokens()))):
                 break
             tokens += forced
         done = self._cursor.must_end
-        likely = self._tokens_for(self._text_ahead(self._habits.predict)) if self._habits and not done else []
-        return Pick(tokens, accepted, done, tuple(likely))
+        likely = self._text_ahead(self._habits.predict) if self._jump_forward and not done else b""
+        return Pick(tokens, accepted, done, tuple(self._tokens_for(likely)))

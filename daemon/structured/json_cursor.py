@@ -13,7 +13,7 @@ from llmuxd.daemon.structured.matcher import State
 from llmuxd.daemon.structured.nearest import CLOSERS, NUMBER_START, byte_mask, nearest_numeral
 from llmuxd.daemon.structured.tool_calls import OPEN_TAG
 
-WHITE_SPACE = b" \t\r\n"
+_WHITE_SPACE = b" \t\r\n"
 NUMBER_BYTES = b"0123456789.eE+-"
 QUOTE, BACKSLASH = b'"\\'
 # What `Cursor.last` is before any text, and after any number.
@@ -25,7 +25,7 @@ _MOST_LINE_BREAKS = 2
 # These match every beginning of what they stand for.
 _OPENING = re.compile(rb"\s{0,2}(`{0,3}|```(j|js|jso)|```(json)?\s{0,2})")
 _NUMERAL = re.compile(rb"-?(\d{1,24}(\.\d{0,24})?((?<=\d)[eE][+-]?\d{0,3})?)?")
-_LAYOUT_MASK = byte_mask(WHITE_SPACE + b"`json")
+_LAYOUT_MASK = byte_mask(_WHITE_SPACE + b"`json")
 _NUMBER_MASK = byte_mask(NUMBER_BYTES)
 
 
@@ -123,7 +123,7 @@ class Cursor(NamedTuple):
     def _is_layout(self, run: bytes) -> bool:
         if self.mode is Mode.OPENING:
             return bool(_OPENING.fullmatch(run))
-        return run[-1] in WHITE_SPACE and len(run) <= _MOST_SPACE and run.count(b"\n") <= _MOST_LINE_BREAKS
+        return run[-1] in _WHITE_SPACE and len(run) <= _MOST_SPACE and run.count(b"\n") <= _MOST_LINE_BREAKS
 
     def _past(self, state: State, byte: int, text: bytes) -> "Cursor":
         """The position after a byte that the grammar has accepted."""

@@ -1,7 +1,7 @@
 """Predicts the layout, punctuation and keys that a model will write next, from how it last wrote them.
 
-What earlier replies did is only ever a guess that the model confirms, so it changes a reply's speed and not its
-text. Those habits are notes on a grammar's states, within the memo's bound. They hold no values.
+What earlier replies did is only ever a guess that the model confirms, so it changes a reply's speed and not
+its text. Those habits are notes on a grammar's states, within the memo's bound. They hold no values.
 """
 
 from collections.abc import Callable
@@ -57,6 +57,16 @@ class JsonHabits:
         """The text that the grammar forces, for as far as this reply has shown how it is laid out."""
         return _continuation(cursor, _forced_byte, self._shown_layout)
 
+    def steered(self, cursor: Cursor) -> bytes:
+        """The same up to the next value, and compact where the reply has shown nothing else."""
+
+        def layout(gap: _Gap) -> bytes | None:
+            if gap[0] == ord(":"):
+                return None
+            return (self._shown_layout(gap) or b"") if gap[1] else _usual_layout(gap)
+
+        return _continuation(cursor, _forced_byte, layout)
+
     def _shown_layout(self, gap: _Gap) -> bytes | None:
         last, depth, closes = gap
         if gap in self._shown or closes or self._has_lines is None:
@@ -77,11 +87,6 @@ class JsonHabits:
             return _usual_layout(gap, has_lines) if last_time is None else last_time
 
         return _continuation(cursor, _likely_byte, layout)
-
-
-def spaced_continuation(cursor: Cursor) -> bytes:
-    """The text that the grammar forces, with a space after each comma and colon."""
-    return _continuation(cursor, _forced_byte, _usual_layout)
 
 
 def _continuation(
