@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from llmuxd.daemon.structured.containers import COMPACT
+from llmuxd.daemon.structured.containers import literal
 from llmuxd.daemon.structured.matcher import State
 
 # An object's keys, each without its opening quote, and whether it is required.
@@ -38,7 +38,7 @@ def _objects_in(value: Any) -> Iterator[_Keys]:
             needed = (
                 {name for name in required if isinstance(name, str)} if isinstance(required, list) else ()
             )
-            yield [(COMPACT.literal(name)[1:], name in needed) for name in properties]
+            yield [(literal(name)[1:], name in needed) for name in properties]
         value = list(value.values())
     for item in value if isinstance(value, list) else ():
         yield from _objects_in(item)

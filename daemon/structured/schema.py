@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from llmuxd.daemon.structured.compilation import UnenforceableError, invalid, spend, unenforceable
 from llmuxd.daemon.structured.conjunction import Conjunction, shape_of, type_of
-from llmuxd.daemon.structured.containers import COMPACT, SPACED, Layout
+from llmuxd.daemon.structured.containers import array_items, distinct_array, items_with, key_literal, literal
 from llmuxd.daemon.structured.distinct import Distinct, identity
 from llmuxd.daemon.structured.document import Document
 from llmuxd.daemon.structured.keywords import Part, Schema
@@ -17,8 +17,6 @@ from llmuxd.daemon.structured.scalars import constrained_number, constrained_str
 from llmuxd.daemon.structured.variety import num_values
 from llmuxd.protocol.errors import LlmuxdError
 
-# It gave more right answers than SPACED (see tools/accuracy), in fewer tokens.
-DEFAULT_LAYOUT = COMPACT
 # Each alternative costs the matcher a stack, so a longer anyOf or oneOf of constants becomes one enum.
 _MAX_SEPARATE_CONSTANTS = 64
 # With more patternProperties than this, a key that the schema does not name may match only one.
@@ -26,18 +24,18 @@ _MAX_OVERLAPPING_PATTERNS = 3
 _AN_OBJECT = {"type": "object"}
 
 
-def schema_instruction(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> str:
+def schema_instruction(schema: dict[str, Any]) -> str:
     """What a system prompt gains so that the model knows its session's schema."""
-    return "Answer with JSON that follows this schema:\n" + layout.literal(schema).decode()
+    return "Answer with JSON that follows this schema:\n" + literal(schema).decode()
 
 
-def schema_node(schema: dict[str, Any], layout: Layout = DEFAULT_LAYOUT) -> Node:
-    return _SchemaCompiler(schema, layout).run([schema], "no reply of finite length can satisfy the schema")
+def schema_node(schema: dict[str, Any]) -> Node:
+    return _SchemaCompiler(schema).run([schema], "no reply of finite length can satisfy the schema")
 
 
-def arguments_node(schema: dict[str, Any], layout: Layout = SPACED) -> Node:
-    """A tool's arguments: always an object, and spaced as chat templates write it."""
-    return _SchemaCompiler(schema, layout).run([schema, _AN_OBJECT], "no object satisfies its parameters")
+def arguments_node(schema: dict[str, Any]) -> Node:
+    """A tool's arguments: always an object."""
+    return _SchemaCompiler(schema).run([schema, _AN_OBJECT], "no object satisfies its parameters")
 
 
 def _merged_scalars(alternatives: Iterable[Conjunction]) -> list[Any] | None:
@@ -61,10 +59,9 @@ class _Value(NamedTuple):
 
 
 class _SchemaCompiler:
-    def __init__(self, root: dict[str, Any], layout: Layout) -> None:
+    def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
         self._document = Document(root)
-        self._layout = layout
         self._rules: dict[tuple[Part, ...], Rule] = {}
         self._undefined: list[tuple[Rule, Conjunction]] = []
         self._owner = Rule()
@@ -130,7 +127,7 @@ class _SchemaCompiler:
         """Rules are defined later, from a list, so neither nesting nor `$ref` makes the compiler recurse."""
         alternatives = list(self._document.alternatives(schemas))
         if len(alternatives) > _MAX_SEPARATE_CONSTANTS and (values := _merged_scalars(alternatives)):
-            return choice(map(self._layout.literal, values))
+            return choice(map(literal, values))
         for schema in alternatives:
             if schema.parts not in self._rules:
                 spend(len(schema.parts))
@@ -148,7 +145,7 @@ class _SchemaCompiler:
             return [self._typed(name, schema) for name in schema.written_types()]
         containers = [value for value in values if isinstance(value, dict | list)]
         shapes = (Conjunction([*schema.parts, shape_of(value, schema.parts[0])]) for value in containers)
-        scalars = (self._layout.literal(value) for value in values if not isinstance(value, dict | list))
+        scalars = (literal(value) for value in values if not isinstance(value, dict | list))
         return [choice(scalars), *map(self._typed, map(type_of, containers), shapes)]
 
     def _typed(self, name: str, schema: Conjunction) -> Node:
@@ -160,26 +157,26 @@ class _SchemaCompiler:
             return constrained_string(schema)
         if name in ("number", "integer"):
             return constrained_number(schema, whole=name == "integer")
-        return choice(map(self._layout.literal, schema.constants_of(name)))
+        return choice(map(literal, schema.constants_of(name)))
 
     def _object(self, schema: Conjunction) -> Node:
-        key, required, names = self._layout.key, schema.required(), schema.names()
-        needs = {key(name): list(map(key, others)) for name, others in schema.needs().items()}
+        required, names = schema.required(), schema.names()
+        needs = {key_literal(name): list(map(key_literal, others)) for name, others in schema.needs().items()}
         # A forbidden key has a place only if something demands it.
-        demanded = itertools.chain(map(key, required), needs, *needs.values())
+        demanded = itertools.chain(map(key_literal, required), needs, *needs.values())
         values: dict[bytes, Node] = dict.fromkeys(demanded, Choice())
         for name in names:
             if False not in (schemas := schema.property_schemas(name)) and self._is_allowed_name(
                 name, schema
             ):
-                values[key(name)] = self._value(schemas, name in required)
+                values[key_literal(name)] = self._value(schemas, name in required)
         least, most = schema.counts("Properties")
         if needs and most is not None and least > max(len(required), 1):
             raise unenforceable("minProperties", "beside both maxProperties and dependencies")
         extras = [] if most == len(required) else list(self._extra_members(schema, list(names)))
-        pairs = [series(self._value(keys), self._layout.colon, self._value(value)) for keys, value in extras]
-        presence = Presence(least, most, map(key, required), needs)
-        rest = series(Members(values, choice(pairs), self._layout.comma, presence), b"}")
+        pairs = [series(self._value(keys), b":", self._value(value)) for keys, value in extras]
+        presence = Presence(least, most, map(key_literal, required), needs)
+        rest = series(Members(values, choice(pairs), b",", presence), b"}")
         if not extras or least <= len(required) + 1:
             return series(b"{", rest)
         # A key that came twice would count once.
@@ -213,12 +210,12 @@ class _SchemaCompiler:
         is_set = any(schema.all("uniqueItems")) and (most is None or most > 1)
         is_plain_set = is_set and not leading and not schema.all("contains")
         if is_plain_set and (values := _merged_scalars(self._document.alternatives(rest))) is not None:
-            return self._layout.distinct_array(list(map(self._layout.literal, values)), least, most)
+            return distinct_array(list(map(literal, values)), least, most)
         if schema.all("contains"):
             items = self._items_containing(schema)
         else:
             positions = [self._value(each, index < least) for index, each in enumerate(leading)]
-            items = self._layout.items(positions, self._value(rest, len(leading) < least), least, most)
+            items = array_items(positions, self._value(rest, len(leading) < least), least, most)
         if not is_set:
             return series(b"[", items, b"]")
         # Whatever came before, each item that is needed must have a value left.
@@ -234,4 +231,4 @@ class _SchemaCompiler:
         if leading or least > 1 or most is not None or counts or len(schema.all("contains")) > 1:
             raise unenforceable("contains", "beside another, beside prefixItems, or with bounds on a count")
         wanted = self._value([*rest, *schema.all("contains")], is_required=True)
-        return self._layout.items_with(wanted, self._value(rest))
+        return items_with(wanted, self._value(rest))

@@ -6,9 +6,8 @@ from typing import Any
 
 from llmuxd.daemon.structured.characters import characters_in, complement, utf8_character
 from llmuxd.daemon.structured.compilation import invalid, quoted
-from llmuxd.daemon.structured.containers import COMPACT
+from llmuxd.daemon.structured.containers import literal
 from llmuxd.daemon.structured.nodes import Choice, Node, Rule, Series, choice, repeat, series
-from llmuxd.daemon.structured.program import assemble
 from llmuxd.daemon.structured.schema import arguments_node, schema_node
 from llmuxd.protocol.errors import LlmuxdError
 
@@ -80,13 +79,11 @@ def tools_node(
 def _call_of(function: dict[str, Any]) -> Node:
     name = function["name"]
     try:
-        arguments = arguments_node(function.get("parameters") or {"properties": {}}, COMPACT)
-        if assemble(arguments) is None:
-            raise invalid("no object satisfies its parameters")
+        arguments = arguments_node(function.get("parameters") or {"properties": {}})
     except LlmuxdError as error:
         message = f"in the tool {quoted(name)}: {error.message}"
         raise LlmuxdError(error.code, message, **error.details, tool=name) from None
-    return series(COMPACT.literal(name), b',"arguments":', arguments)
+    return series(literal(name), b',"arguments":', arguments)
 
 
 def _text_until_tag(after_tag: Node) -> Node:
