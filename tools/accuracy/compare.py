@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from llmuxd.tools.accuracy.tasks import Task
-from llmuxd.tools.bench.contender import Contender
+from llmuxd.tools.bench.contender import Contender, Conversation
 
 Answer = dict[str, Any] | None
 
@@ -12,14 +12,20 @@ _MAX_TOKENS = 128
 
 
 def answers_from(server: Contender, task: Task, constrained: bool) -> list[Answer]:
-    answers = []
-    for text, _ in task.cases:
+    def converse() -> Conversation:
         conversation = server.converse(task.system)
         for example, answer in task.examples:
             conversation.assume(example, json.dumps(answer, ensure_ascii=False))
+        return conversation
+
+    answers = []
+    holder = converse()  # keeps the examples' KV for the others
+    for text, _ in task.cases:
+        conversation = converse()
         reply = conversation.say(text, _MAX_TOKENS, task.schema if constrained else None)
         answers.append(first_object(reply.text))
         conversation.close()
+    holder.close()
     return answers
 
 
