@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from llmuxd.daemon.structured.members import Members, Presence
@@ -9,6 +10,10 @@ from llmuxd.daemon.structured.nodes import Choice, Node, Series, optional, repea
 
 
 def literal(value: Any) -> bytes:
+    # The search for the nearest allowed number goes by digits, so it would overlook 1e-05 beside 0.001.
+    if isinstance(value, float) and 1e-13 <= abs(value) < 1e20:
+        digits = f"{Decimal(repr(value)):f}"
+        return (digits if "." in digits else f"{digits}.0").encode()
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 

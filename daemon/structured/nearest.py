@@ -26,8 +26,11 @@ _MOST_BEGINNINGS = 4000
 
 def nearest_numeral(state: State, written: bytes) -> bytes:
     """`written` itself, if the grammar allows it at `state`."""
-    if (after := state.advance(written)) and _ends_number(after):
+    if _allows(state, written):
         return written
+    # The search does not reach a number so large or small that it needs an exponent.
+    if b"e" in (short := repr(float(_digits_of(written))).encode()) and _allows(state, short):
+        return short
     numeral: bytes | None = state.notes.get(written)
     if numeral is None:
         numeral = _Search(round(_value_of(written) * _SCALE)).run(state)
@@ -41,9 +44,18 @@ def is_same_number(written: bytes, numeral: bytes) -> bool:
     return first == second or (b"." in numeral and abs(first) < _SCALE and float(first) == float(second))
 
 
-def _value_of(numeral: bytes) -> Fraction:
+def _digits_of(numeral: bytes) -> str:
     # A model may end on a full stop, or go on with a word that begins with "e".
-    return Fraction(numeral.rstrip(b".eE+-").decode())
+    return numeral.rstrip(b".eE+-").decode()
+
+
+def _value_of(numeral: bytes) -> Fraction:
+    return Fraction(_digits_of(numeral))
+
+
+def _allows(state: State, numeral: bytes) -> bool:
+    after = state.advance(numeral)
+    return after is not None and _ends_number(after)
 
 
 def _ends_number(state: State) -> bool:

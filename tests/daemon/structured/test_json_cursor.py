@@ -83,7 +83,9 @@ def test_a_valid_value_is_kept_in_any_layout():
         ({"type": "number", "maximum": 0.5}, "0.75", "0.5"),
         ({"type": "number", "minimum": 0, "exclusiveMaximum": 1}, "1", "0.9999999999999999"),
         ({"enum": [9600, 115200, "auto"]}, "96", "9600"),
-        ({"enum": [1e-7, 2e-7]}, "5", "2e-07"),
+        ({"enum": [1e-27, 2e-27]}, "5", "2e-27"),
+        ({"enum": [1e-5, 1e-3, 1]}, "0.00002", "0.00001"),
+        ({"enum": [5, 1e16]}, "9e15", "10000000000000000.0"),
         ({"anyOf": [{"maximum": 5}, {"minimum": 100}]}, "60", "100"),
     ],
 )
@@ -99,6 +101,20 @@ def test_a_number_that_is_not_allowed_becomes_the_nearest_and_is_named(bounds, n
 )
 def test_another_spelling_of_an_allowed_number_is_no_adjustment(number, same):
     assert written({"type": "integer", "maximum": 20}, number) == (same, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "number"),
+    [
+        *(({"enum": [1e-7, 1e-5, 1]}, number) for number in ("0.00001", "1e-5", "1e-07")),
+        ({"enum": [1e-20, 1, 1e22]}, "1E22"),
+        ({"enum": [1e-20, 1, 1e22]}, "0.1e-19"),
+        ({"type": "number"}, "602200000000000000000000"),
+    ],
+)
+def test_a_very_small_or_large_number_is_kept_in_any_spelling(schema, number):
+    reply, adjusted = written(schema, number)
+    assert (float(reply), adjusted) == (float(number), [])
 
 
 def test_the_nearest_is_what_trying_every_allowed_number_gives():
