@@ -30,6 +30,12 @@ def _has_user(messages: Sequence[Message]) -> bool:
     return any(message.role == "user" for message in messages)
 
 
+def _intact_replies(text: str, messages: Sequence[Message]) -> list[re.Match[str]]:
+    """The marked replies that the template has shown as they are."""
+    marked = _REPLY.finditer(text)
+    return [reply for reply in marked if reply[2].replace(BREAK, "") == messages[int(reply[1])].text]
+
+
 class Prompter:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
         self._template = template
@@ -53,11 +59,13 @@ class Prompter:
 
     def prompt(self, history: History, added: Sequence[Message]) -> Tokens:
         """The tokens after which the model writes its reply to `added`."""
-        messages = (*history.messages, *added)
+        try:
+            return self._splice(history, added, self.whole_prompt)
+        except LlmuxdError:
+            if _has_user((*history.messages, *added)):
+                raise
         # Some templates refuse a conversation that lacks a user's message, as one does until its first turn.
-        if not _has_user(messages):
-            added = (*added, Message("user", ""))
-        return self._splice(history, added, self.whole_prompt)
+        return self._splice(history, (*added, Message("user", "")), self.whole_prompt)
 
     def whole_prompt(self, preamble: Preamble, messages: Sequence[Message]) -> Tokens:
         if tokens := self._tokenize(self._render(preamble, messages, prompt_reply=True), messages):
@@ -118,7 +126,13 @@ class Prompter:
             entries.insert(0, {"role": "system", "content": self._escape(system)})
         if next_role:
             entries.append({"role": next_role, "content": _NEXT_TEXT})
-        return self._template.render(entries, self._escape(preamble.tools), prompt_reply)
+        text = self._template.render(entries, self._escape(preamble.tools), prompt_reply)
+        # A marked reply's calls are only in its tokens, so a template that rewrites it has to be given them.
+        lost = {index for index, m in enumerate(messages) if m.tool_calls and m.tokens is not None}
+        if lost and self._can_mark and (lost := lost - {int(r[1]) for r in _intact_replies(text, messages)}):
+            unmarked = [replace(m, tokens=None) if index in lost else m for index, m in enumerate(messages)]
+            return self._render(preamble, unmarked, prompt_reply, next_role)
+        return text
 
     def _entry(self, index: int, message: Message) -> dict[str, Any]:
         content = self._escape(message.text)
@@ -142,13 +156,10 @@ class Prompter:
         """Puts back each reply's own tokens, unless the template has rewritten the reply."""
         tokens = make_tokens()
         position = 0
-        for reply in _REPLY.finditer(text):
-            message = messages[int(reply[1])]
-            if message.tokens is not None and reply[2].replace(BREAK, "") == message.text:
-                tokens += (
-                    self._encode(text[position : reply.start()], continues=position > 0) + message.tokens
-                )
-                position = reply.end()
+        for reply in _intact_replies(text, messages):
+            tokens += self._encode(text[position : reply.start()], continues=position > 0)
+            tokens.extend(messages[int(reply[1])].tokens or ())
+            position = reply.end()
         return self._vocabulary.with_bos(tokens + self._encode(text[position:], continues=position > 0))
 
     def _encode(self, text: str, continues: bool) -> Tokens:

@@ -240,3 +240,21 @@ def test_a_template_without_a_system_role_or_repeats_has_them_folded_in(tokenize
     assert tokenizer.text(prompt).startswith("[rules\n\none\n\ntwo]")
     with pytest.raises(LlmuxdError, match=r"invalid_request.*alternate"):
         prompter.start(Preamble(), [Message("assistant", "first")])
+
+
+def test_a_call_is_still_shown_when_the_template_rewrites_its_reply(tokenizers):
+    tokenizer = tokenizers("tiny")
+    shown = "{{ m.content.split('</think>')[-1] }}{{ m.tool_calls | tojson if m.tool_calls }}"
+    prompter = tokenizer.prompter(each_message(TURN.replace("{{ m.content }}", shown)))
+    text, calls = "Hm.</think>Wait.", [{"name": "ring_bell", "arguments": {}}]
+    tokens = tokenizer.vocabulary.encode(f"{text}<tool_call>{json.dumps(calls[0])}</tool_call>")
+
+    def prompt(reply):
+        return prompter.whole_prompt(Preamble(), [Message("user", "Ring"), reply, Message("tool", "ok")])
+
+    assert prompt(Message("assistant", text, calls, tokens)) == prompt(Message("assistant", text, calls))
+
+
+def test_no_user_is_made_up_for_a_template_that_needs_none(tokenizers):
+    prompter, added = tokenizers("tiny").prompter(), [Message("system", "Greet the visitor.")]
+    assert prompter.prompt(prompter.start(Preamble()), added) == prompter.whole_prompt(Preamble(), added)
