@@ -45,7 +45,8 @@ def _tool_choice(name: str, value: Any) -> Any:
     if type(value) is not dict:
         return p.one_of("auto", "required", "none")(name, value)
     tool = p.label(512)
-    if value.get("name") is not None:
+    value = {key: item for key, item in value.items() if item is not None}
+    if "name" in value:
         return p.record({"name": tool}, ("name",))(name, value)
     return p.record({"names": p.list_of(tool, 1, _MAX_TOOLS), "required": p.boolean}, ("names",))(name, value)
 

@@ -42,3 +42,13 @@ def test_the_client_tells_what_an_append_pushed_out(tiny):
         results = [session.append("user", f"page {number} " * 8) for number in range(20)]
         assert results[-1] == session.info()["tokens"]
         assert sum(result.dropped_turns for result in results) == 20 - len(session.history()) > 0
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [{"name": "b", "names": None, "required": None}, {"name": None, "names": ["b"], "required": True}],
+)
+def test_a_nil_in_tool_choice_counts_as_left_out(wire, choice):
+    tools = [{"name": "a"}, {"name": "b"}]
+    reply = wire.call("generate", messages=asked("hi"), tools=tools, tool_choice=choice)
+    assert {call["name"] for call in reply["tool_calls"]} == {"b"}
