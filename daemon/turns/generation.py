@@ -183,6 +183,9 @@ class _ReplyListener(JobListener):
     def say(self, spelling: Spelling) -> None:
         self.adjusted += spelling.adjusted
         self.turn.say(self._text.feed(spelling.text))
+        if spelling.adjusted and not self._text.calls:
+            # An aborted reply has its text so far, but no calls.
+            self.turn.aborted_extras = {"adjusted": self.adjusted}
 
     def on_tokens(self, tokens: list[int]) -> None:
         turn, job = self.turn, self._job

@@ -5,6 +5,7 @@ import collections
 import pytest
 
 from llmuxd import Client
+from support.tiny_daemon import start_unending
 from support.turns import asked
 
 WILD = {"messages": asked("hi"), "temperature": 50, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 16}
@@ -52,3 +53,12 @@ def test_a_nil_in_tool_choice_counts_as_left_out(wire, choice):
     tools = [{"name": "a"}, {"name": "b"}]
     reply = wire.call("generate", messages=asked("hi"), tools=tools, tool_choice=choice)
     assert {call["name"] for call in reply["tool_calls"]} == {"b"}
+
+
+def test_an_aborted_reply_names_what_was_adjusted_in_its_text(wire):
+    schema = {"prefixItems": [{"const": 123456}, {"type": "string", "minLength": 20_000}], "minItems": 2}
+    session = wire.open()
+    request = start_unending(wire, session, json_schema=schema)
+    wire.call("session.abort", session=session)
+    reply = wire.result(request)
+    assert (reply["finish"], reply["text"][:8], reply["adjusted"]) == ("aborted", "[123456,", ["/0"])
