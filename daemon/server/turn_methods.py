@@ -1,5 +1,6 @@
 """The methods that run the model: chat, choose and generate, with cancel and tokenize."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 
 from llmuxd.daemon.engine.pickers import FreeWriter
@@ -18,7 +19,7 @@ from llmuxd.daemon.turns.desk import outcome_of
 from llmuxd.daemon.turns.generation import Prompt, ReplyOptions
 from llmuxd.daemon.turns.operation import Caller, Operation, Result
 from llmuxd.daemon.turns.turn import Delivery, Turn
-from llmuxd.protocol.errors import Code
+from llmuxd.protocol.errors import Code, LlmuxdError
 
 # Memory for a token of a running turn: the prompt and the job's copy of it, or a piece of the reply.
 _PROMPT_TOKEN_BYTES = 8
@@ -115,7 +116,12 @@ class TurnMethods:
         keeper.make_room(session, origin, old.weight + sum(message.weight for message in asked))
 
         def prepare() -> tuple[Fit, FreeWriter, int]:
-            return window.fit(old, asked, room), *self._writer(options)
+            writer, grammar_bytes = self._writer(options)
+            # JSON's layout takes room beyond `max_tokens`. Old turns make way for it, but it refuses no turn.
+            if (roomy := window.reply_room(writer.most_tokens(options.max_tokens))) > room:
+                with contextlib.suppress(LlmuxdError):
+                    return window.fit(old, asked, roomy), writer, grammar_bytes
+            return window.fit(old, asked, room), writer, grammar_bytes
 
         asked_bytes = sum(message.size for message in asked)
         size = self._generator.work_size(options, window.fitting_work(old, asked_bytes, room))

@@ -151,3 +151,18 @@ def test_beside_a_schema_the_reply_is_a_call_or_a_valid_answer(client):
         session.append("tool", "It is 17 degrees.")
         assert session.chat(json_schema=schema, tool_choice="auto").text == '{"celsius":17}'
         assert not session.chat("And in Rome?", json_schema=schema).tool_calls
+
+
+def test_old_turns_make_way_for_the_layout(client):
+    question, options = (
+        "Who wrote Hamlet? Answer in JSON with the key author.",
+        {"json_schema": {}, "max_tokens": 8},
+    )
+
+    def ask(window):
+        with client.open("Be brief.", window=window) as session:
+            session.append("user", "Hello. " * 20)
+            return session.chat(question, **options)
+
+    reply = ask(ask(None).usage["prompt_tokens"] + 8)
+    assert (reply.finish, reply.dropped_turns) == ("stop", 1)
