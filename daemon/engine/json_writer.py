@@ -7,6 +7,7 @@ it steers: it writes forced text and required keys itself, and leaves only the v
 
 import collections
 import itertools
+import re
 from collections.abc import Callable, Sequence
 
 from llmuxd.daemon.engine.pickers import LONGEST_JUMP, ConstrainedWriter, Spelling
@@ -22,6 +23,7 @@ from llmuxd.daemon.structured.token_index import TokenIndex
 from llmuxd.daemon.structured.tool_calls import OPEN_TAG
 
 _TAG = OPEN_TAG.encode()
+_NUMBER_AND_COMMA = re.compile(rb"[0-9],$")
 # Indentation and spaces take a model fewer than this many tokens for each one of the compact text.
 _LAYOUT_GROWTH = 4
 
@@ -46,6 +48,7 @@ class JsonWriter(ConstrainedWriter):
         self._spellings: collections.deque[Spelling] = collections.deque()
         self._json = bytearray()  # the compact text of the value, or of the latest call
         self._num_calls = 0
+        self._adjusted: list[str] = []  # for the next token's spelling
         self._has_text = False
         self.opening = self._complete([], 0)
 
@@ -89,7 +92,6 @@ class JsonWriter(ConstrainedWriter):
         """Moves past an allowed piece, and works out what it adds to the reply."""
         start = cursor = self._cursor
         text = bytearray()
-        adjusted = []
         for byte in piece:
             after = cursor.step(byte)
             assert after
@@ -97,7 +99,7 @@ class JsonWriter(ConstrainedWriter):
             if cursor.mode is Mode.NUMBER and after.mode is not Mode.NUMBER:
                 added = cursor.numeral()
                 if not is_same_number(cursor.held, added):
-                    adjusted.append(self._pointer())
+                    self._note_adjusted(len(self._json))
                 cursor = cursor.past_number()
             if not (after.is_at_gap and after.held):
                 self._habits.learn(cursor, byte)
@@ -113,11 +115,25 @@ class JsonWriter(ConstrainedWriter):
         # Compact text would not have needed this token: it is layout, with at most a quote or a bracket.
         is_layout = start.is_at_gap and len(text) < len(piece) and not text.strip(b'"{}[]')
         is_layout &= cursor.mode is not Mode.NUMBER and piece[:1] not in b'"{['
-        self._spellings.append(Spelling(bytes(text), not is_layout, tuple(adjusted)))
+        self._spellings.append(Spelling(bytes(text), not is_layout, tuple(dict.fromkeys(self._adjusted))))
+        self._adjusted.clear()
 
-    def _pointer(self) -> str:
+    def _note_adjusted(self, position: int) -> None:
         call = f"/tool_calls/{self._num_calls - 1}" if self._num_calls else ""
-        return call + pointer_at_end(self._json.decode())
+        self._adjusted.append(call + pointer_at_end(self._json[:position].decode()))
+
+    def _note_cut_number(self, refused: bytes) -> None:
+        """JSON cannot say 1,000, 1_000, 1/2 or 7:30, and their first part is not what was meant."""
+        cursor = self._cursor
+        if cursor.mode is Mode.NUMBER and refused.startswith((b"_", b"/", b":", b"-")):
+            self._note_adjusted(len(self._json))
+        elif (
+            cursor.is_at_gap
+            and not cursor.held
+            and refused[:1].isdigit()
+            and _NUMBER_AND_COMMA.search(self._json)
+        ):
+            self._note_adjusted(len(self._json) - 1)
 
     def _allowed(self, effort: int | None) -> Sequence[int] | None:
         cursor = self._cursor
@@ -131,6 +147,7 @@ class JsonWriter(ConstrainedWriter):
         """Keeps as much as it can of what the model meant by the token that was refused."""
         cursor, piece = self._cursor, self._vocabulary.piece(token)
         self._refused = piece
+        self._note_cut_number(piece)
         if rests := self._key_rests(cursor, b""):
             starts = [tokens[0] for rest in rests if (tokens := self._tokens_for(rest))]
             if starts:

@@ -153,3 +153,10 @@ def test_the_search_for_allowed_tokens_finds_what_trying_each_does():
             allowed = [token for token, piece in enumerate(PIECES) if 0 < len(piece) == cursor.walk(piece)[1]]
             assert sorted(INDEX.allowed(cursor.state, None, cursor)) == allowed
             cursor = cursor.step(byte)
+
+
+@pytest.mark.parametrize("number", ["1,0", "1_", "1/", "1:"])
+def test_a_number_that_json_cannot_say_is_named(number):
+    schema = {"properties": {"a": {"type": "integer"}, "b": {"const": None}}}
+    reply, adjusted = written(schema, '{"a": ' + number)
+    assert (json.loads(reply)["a"], adjusted) == (1, ["/a"])
