@@ -50,7 +50,7 @@ def test_every_report_is_plain_and_free_of_conversation_text(start, cable):
     with start().client() as client:
         session = client.open("SECRET system", name="温\x1b[2J\r\n\x9b" + "n" * 40)
         session.chat("SECRET question", grammar='root ::= "SECRET answer"')
-        for refused in ({"json_schema": {"SECRET": 1}}, {"grammar": "root ::= SECRET"}, {"SECRET": 1}):
+        for refused in ({"json_schema": {"$ref": "#/SECRET"}}, {"grammar": "root ::= SECRET"}, {"SECRET": 1}):
             with pytest.raises(LlmuxdError):
                 session.chat("SECRET", **refused)
         answers = {name: cable.run(name) for name in ["help", *REPORTS]}
