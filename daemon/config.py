@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmuxd.board.cpu import parse_cpu_list
-from llmuxd.daemon.startup_error import StartupError
+from llmuxd.daemon.common.errors import StartupError
 from llmuxd.protocol.limits import GIB, KIB, MIB, Limits
 from llmuxd.protocol.version import VERSION
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     parse: Callable[[str], Any]  # raises ValueError or KeyError
     accepted: str
     placeholder: str
@@ -38,16 +38,18 @@ def _bounded(parse: Callable[[str], int], least: int, most: int) -> Callable[[st
     return parse_within
 
 
-def _whole(least: int, most: int = 2**31 - 1) -> Kind:
-    return Kind(_bounded(int, least, most), f"a whole number from {least} to {most}", "N")
+def _whole(least: int, most: int = 2**31 - 1) -> ValueType:
+    return ValueType(_bounded(int, least, most), f"a whole number from {least} to {most}", "N")
 
 
-def _size(least: int) -> Kind:
-    return Kind(_bounded(byte_size, least, 2**50), f"a size such as 320M, of at least {least} bytes", "SIZE")
+def _size(least: int) -> ValueType:
+    return ValueType(
+        _bounded(byte_size, least, 2**50), f"a size such as 320M, of at least {least} bytes", "SIZE"
+    )
 
 
-def _choice(**choices: Any) -> Kind:
-    return Kind(lambda text: choices[text.lower()], f"one of {', '.join(choices)}", "|".join(choices))
+def _choice(**choices: Any) -> ValueType:
+    return ValueType(lambda text: choices[text.lower()], f"one of {', '.join(choices)}", "|".join(choices))
 
 
 def _parse_path(text: str) -> Path:
@@ -56,26 +58,37 @@ def _parse_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-_PATH = Kind(_parse_path, "a path", "PATH")
-_SWITCH = Kind(lambda text: configparser.ConfigParser.BOOLEAN_STATES[text.lower()], "yes or no", "yes|no")
+_PATH = ValueType(_parse_path, "a path", "PATH")
+_SWITCH = ValueType(
+    lambda text: configparser.ConfigParser.BOOLEAN_STATES[text.lower()], "yes or no", "yes|no"
+)
 
 
-def _option(kind: Kind, default: Any, help: str) -> Any:
+def _option(kind: ValueType, default: Any, help: str) -> Any:
     return field(default=default, metadata={"kind": kind, "help": help})
 
 
 @dataclass(frozen=True)
 class Config:
     model: Path | None = _option(_PATH, None, "a GGUF file (default: what `llmuxctl pull` fetched)")
+    model_dir: Path | None = _option(
+        _PATH, None, "where the other models are (default: where `llmuxctl pull` puts them)"
+    )
     socket: Path | None = _option(
         _PATH, None, "where to listen (default: $LLMUXD_SOCKET, else the user's or the system's)"
     )
     state_dir: Path | None = _option(_PATH, None, "where named sessions and KV are kept")
     memory: int | None = _option(_size(MIB), None, "bound on the whole process's peak resident size")
-    threads: int | None = _option(_whole(1, 256), None, "engine threads (default: usable cores, at most 8)")
+    threads: int | None = _option(
+        _whole(1, 256), None, "the most engine threads (default: usable cores, up to 8)"
+    )
+    cpu_percent: int | None = _option(
+        _whole(1, 25_600), None, "the most CPU for normal and background work; 100 is one core"
+    )
+    idle_sleep_ms: int | None = _option(_whole(1), None, "free every model after this long with no turn")
     context: int | None = _option(_whole(64, 1 << 20), None, "one session's window in tokens")
     cpus: frozenset[int] | None = _option(
-        Kind(parse_cpu_list, "a list such as 0,2-3", "LIST"), None, "cores to run on"
+        ValueType(parse_cpu_list, "a list such as 0,2-3", "LIST"), None, "cores to run on"
     )
     serial: Path | None = _option(_PATH, None, "serial device for the diagnostics console")
     serial_baud: int = _option(_whole(50, 4_000_000), 115_200, "its speed")
@@ -95,7 +108,7 @@ class Config:
     check: bool = False
 
 
-def _limit_kind(name: str) -> Kind:
+def _limit_kind(name: str) -> ValueType:
     if name.startswith("kv_"):
         return _size(0)
     if name.endswith("_bytes"):
@@ -105,7 +118,7 @@ def _limit_kind(name: str) -> Kind:
 
 _LIMIT_KINDS = {limit.name: _limit_kind(limit.name) for limit in fields(Limits)}
 _OPTIONS = {option.name: option.metadata for option in fields(Config) if option.metadata}
-_KINDS: dict[str, Kind] = {name: option["kind"] for name, option in _OPTIONS.items()} | _LIMIT_KINDS
+_KINDS: dict[str, ValueType] = {name: option["kind"] for name, option in _OPTIONS.items()} | _LIMIT_KINDS
 
 
 def _flag(name: str) -> str:
@@ -114,7 +127,7 @@ def _flag(name: str) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "llmuxd", description="Shares one local LLM between apps over a Unix socket.", allow_abbrev=False
+        "llmuxd", description="Shares local LLMs between apps over a Unix socket.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"llmuxd {VERSION}")
     parser.add_argument(

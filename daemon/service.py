@@ -12,47 +12,47 @@ from pathlib import Path
 from typing import Any
 
 from llmuxd.board import service_manager
+from llmuxd.daemon.common.errors import log_fault
+from llmuxd.daemon.common.events import EventLog
+from llmuxd.daemon.common.timings import Latencies
+from llmuxd.daemon.common.workers import TextWorkers
 from llmuxd.daemon.config import Config
-from llmuxd.daemon.engine.context import BATCH_TOKENS
-from llmuxd.daemon.engine.sampler import Sampler
-from llmuxd.daemon.engine.thread import EngineThread
-from llmuxd.daemon.faults import log_fault
-from llmuxd.daemon.kv.cache import KvCache
-from llmuxd.daemon.kv.pool import Pool
-from llmuxd.daemon.kv.spill import Spiller
-from llmuxd.daemon.loading import Loaded
+from llmuxd.daemon.conversation.chat import TurnMethods
+from llmuxd.daemon.conversation.choice import Chooser
+from llmuxd.daemon.conversation.edits import EditMethods
+from llmuxd.daemon.conversation.generation import Generator
+from llmuxd.daemon.conversation.history_store import HistoryStore
+from llmuxd.daemon.conversation.lifecycle import LifecycleMethods
+from llmuxd.daemon.conversation.operation import Answer, Caller, Result
+from llmuxd.daemon.conversation.places import Places
+from llmuxd.daemon.conversation.prompter import Prompter
+from llmuxd.daemon.conversation.read_ahead import ReadAhead
+from llmuxd.daemon.conversation.registry import Registry
+from llmuxd.daemon.conversation.services import Services
+from llmuxd.daemon.conversation.turn_queue import TurnQueue
+from llmuxd.daemon.conversation.window import Windows
+from llmuxd.daemon.decoding.structured.cache import GrammarCache
 from llmuxd.daemon.memory.buffers import BufferBudget
+from llmuxd.daemon.memory.plan import GRAMMAR_CACHE_BYTES
 from llmuxd.daemon.memory.shares import Shares, promising
-from llmuxd.daemon.memory_plan import GRAMMAR_CACHE_BYTES
-from llmuxd.daemon.monitor import Monitor
-from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.observe.governor import Governor
+from llmuxd.daemon.observe.monitor import Monitor
+from llmuxd.daemon.observe.reports import Reports
 from llmuxd.daemon.observe.status_file import StatusFile
-from llmuxd.daemon.observe.timings import Latencies
-from llmuxd.daemon.reports import Reports
-from llmuxd.daemon.scheduler.driver import Driver
-from llmuxd.daemon.scheduler.pace import Pace
-from llmuxd.daemon.scheduler.scheduler import Scheduler
+from llmuxd.daemon.runtime.engine.context import BATCH_TOKENS
+from llmuxd.daemon.runtime.engine.sampler import Sampler
+from llmuxd.daemon.runtime.engine.thread import EngineThread
+from llmuxd.daemon.runtime.kv.cache import KvCache
+from llmuxd.daemon.runtime.kv.pool import Pool
+from llmuxd.daemon.runtime.kv.spill import Spiller
+from llmuxd.daemon.runtime.loading import Loaded
+from llmuxd.daemon.runtime.scheduler.driver import Driver
+from llmuxd.daemon.runtime.scheduler.pace import Pace
+from llmuxd.daemon.runtime.scheduler.scheduler import Scheduler
 from llmuxd.daemon.server.dispatch import Dispatcher
-from llmuxd.daemon.server.edit_methods import EditMethods
-from llmuxd.daemon.server.lifecycle_methods import LifecycleMethods
 from llmuxd.daemon.server.server import Server, app_connections
-from llmuxd.daemon.server.services import Services
 from llmuxd.daemon.server.signatures import signatures
-from llmuxd.daemon.server.turn_methods import TurnMethods
-from llmuxd.daemon.sessions.keeper import Keeper
-from llmuxd.daemon.sessions.places import Places
-from llmuxd.daemon.sessions.prompter import Prompter
-from llmuxd.daemon.sessions.read_ahead import ReadAhead
-from llmuxd.daemon.sessions.registry import Registry
-from llmuxd.daemon.sessions.window import Windows
-from llmuxd.daemon.storage import Storage
-from llmuxd.daemon.structured.cache import GrammarCache
-from llmuxd.daemon.turns.choice import Chooser
-from llmuxd.daemon.turns.desk import TurnDesk
-from llmuxd.daemon.turns.generation import Generator
-from llmuxd.daemon.turns.operation import Answer, Caller, Result
-from llmuxd.daemon.workers import TextWorkers
+from llmuxd.daemon.storage.opening import Storage
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Service:
         budget = BufferBudget(limits.buffer_bytes)
         self._storage = Storage(config, loaded)
         self._driver = driver = Driver(self._build_scheduler(), EngineThread(loaded.context))
-        desk = TurnDesk(driver, budget, latencies, limits.queued_turns)
+        desk = TurnQueue(driver, budget, latencies, limits.queued_turns)
         self._services = services = self._build_services(desk, budget, latencies)
         status_file = StatusFile(Path(os.environ.get("RUNTIME_DIRECTORY") or socket_path.parent) / "status")
         self._monitor = monitor = Monitor(
@@ -101,7 +101,7 @@ class Service:
         reports.count_connections = self._server.connections.__len__
         driver.on_busy = monitor.watch
         desk.on_first_text = monitor.governor.record_first_text
-        desk.on_memory_refusal = driver.scheduler.room.on_failure = reports.take_snapshot
+        desk.on_memory_refusal = driver.scheduler.allocator.on_failure = reports.take_snapshot
         self._storage.on_io_done = driver.wake
         if self._storage.disk:
             self._storage.disk.on_error = self._warn
@@ -129,13 +129,13 @@ class Service:
         pace = Pace(shape.threads, BATCH_TOKENS, min(_MAX_RUNNING, lanes - 1))
         return Scheduler(KvCache(pool, spiller), pace, time.monotonic, shape.sequences, config.speculate)
 
-    def _build_services(self, desk: TurnDesk, budget: BufferBudget, latencies: Latencies) -> Services:
+    def _build_services(self, desk: TurnQueue, budget: BufferBudget, latencies: Latencies) -> Services:
         loaded, storage, driver = self._loaded, self._storage, self._driver
         limits, vocabulary = loaded.plan.limits, loaded.vocabulary
         workers = TextWorkers()
         windows = Windows(Prompter(loaded.template, vocabulary), loaded.window, limits.history_bytes)
         read_ahead = ReadAhead(driver, workers, windows, budget)
-        keeper = Keeper(
+        keeper = HistoryStore(
             storage.transcripts,
             windows.prompter,
             workers,
@@ -196,7 +196,7 @@ class Service:
 
     def _start_console(self, running: contextlib.ExitStack) -> None:
         # Imported here, so that a daemon with no console does not hold pyserial in memory.
-        from llmuxd.daemon.console.serial_console import SerialConsole
+        from llmuxd.daemon.observe.console.serial_console import SerialConsole
 
         operator = Caller(uid=-1, pid=os.getpid(), is_operator=True)
 

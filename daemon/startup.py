@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmuxd.board import service_manager
-from llmuxd.daemon.allocator import use_one_lean_heap
+from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import Config, load_config
+from llmuxd.daemon.memory.allocator import use_one_lean_heap
 from llmuxd.daemon.server.listener import bound_socket, claim_path
-from llmuxd.daemon.startup_error import StartupError
 from llmuxd.protocol.address import checked_socket_path, daemon_socket_path
 from llmuxd.protocol.errors import LlmuxdError
 
@@ -58,7 +58,7 @@ async def _run(config: Config) -> int:
         claim_path(path)
     with _extending_start_timeout():
         # Imported late, so that --help and a bad option need not wait for the engine.
-        from llmuxd.daemon.loading import load
+        from llmuxd.daemon.runtime.loading import load
         from llmuxd.daemon.service import Service
 
         loaded = load(config)

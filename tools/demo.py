@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmuxd import AsyncClient, AsyncSession, LlmuxdError, Reply
-from llmuxd.daemon.console.formatting import COLUMNS, harmless, millis
-from llmuxd.daemon.console.reports import memory_summary
+from llmuxd.daemon.observe.console.formatting import COLUMNS, harmless, millis
+from llmuxd.daemon.observe.console.views import memory_summary
 from llmuxd.tools.ctl.children import daemon_command
 from llmuxd.tools.ctl.exit_codes import Exit
 from llmuxd.tools.ctl.output import BOLD, can_draw, paint

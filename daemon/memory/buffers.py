@@ -2,7 +2,8 @@
 
 from enum import Enum
 
-from llmuxd.daemon.memory.shares import Charge, Client, Shares
+from llmuxd.daemon.common.origin import Client
+from llmuxd.daemon.memory.shares import Charge, Shares
 
 
 class Use(Enum):

@@ -9,8 +9,8 @@ quarters to the next, and nothing ever has to be taken back.
 """
 
 from enum import Enum
-from typing import NamedTuple
 
+from llmuxd.daemon.common.origin import Client
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 _RESERVE_DIVISOR = 5
@@ -18,13 +18,6 @@ _INTERACTIVE_DIVISOR = 32
 _LEAST_DIVISIBLE = 8
 # Where nothing tells when there will be room, this only keeps a retrying client from spinning.
 _RETRY_MS = 1000
-
-
-class Client(NamedTuple):
-    """A process. Its user alone would not do, since on BusyBox every app is root."""
-
-    uid: int
-    pid: int
 
 
 class Scope(Enum):

@@ -27,14 +27,14 @@ MISSES_TO_DEGRADE = 3
 MISS_LIFETIME_S = 60.0
 
 
-class Load(IntEnum):
+class Severity(IntEnum):
     CALM = 0
     NEAR = 1  # between the threshold that raises the level and the one that clears it
     OVER = 2
 
 
 # Near a threshold recovery is slow rather than never: other programs may keep a board warm for good.
-RECOVER_AFTER_S = {Load.CALM: 15.0, Load.NEAR: 120.0}
+RECOVER_AFTER_S = {Severity.CALM: 15.0, Severity.NEAR: 120.0}
 
 
 class Governor:
@@ -55,7 +55,7 @@ class Governor:
         now = self._clock()
         loads = {"heat": _heat(strain), "memory": _memory(strain), "latency": self._latency(now)}
         cause = max(loads, key=loads.__getitem__)
-        if loads[cause] is Load.OVER:
+        if loads[cause] is Severity.OVER:
             self._degrade(now, cause)
         else:
             self._recover(now, RECOVER_AFTER_S[loads[cause]])
@@ -80,23 +80,23 @@ class Governor:
         if self.level == 0:
             self.cause = None
 
-    def _latency(self, now: float) -> Load:
+    def _latency(self, now: float) -> Severity:
         misses = sum(missed for at, missed in self._first_texts if now - at < MISS_LIFETIME_S)
         return _load(over=misses >= MISSES_TO_DEGRADE, near=misses > 0)
 
 
-def _load(over: bool | None, near: bool) -> Load:
-    return Load.OVER if over else Load.NEAR if near else Load.CALM
+def _load(over: bool | None, near: bool) -> Severity:
+    return Severity.OVER if over else Severity.NEAR if near else Severity.CALM
 
 
-def _heat(strain: Strain) -> Load:
+def _heat(strain: Strain) -> Severity:
     if strain.temperature_c is None:
         return _load(over=strain.throttled, near=False)
     margin = (strain.trip_c or DEFAULT_TRIP_C) - strain.temperature_c
     return _load(over=strain.throttled or margin <= HOT_MARGIN_C, near=margin <= COOL_MARGIN_C)
 
 
-def _memory(strain: Strain) -> Load:
+def _memory(strain: Strain) -> Severity:
     scarce_bytes = min(strain.total_bytes * SCARCE_SHARE, MAX_SCARCE_BYTES)
     pressure = strain.memory_pressure or 0.0
     return _load(

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llmuxd.daemon.observe.timings import BUCKET_BOUNDS_S, Latencies, Timing
+from llmuxd.daemon.common.timings import BUCKET_BOUNDS_S, Latencies, Timing
 from llmuxd.protocol.status import Status
 
 # By section of `status`: field, metric, help. A name that ends in _total is a counter, any other a gauge.

@@ -8,10 +8,10 @@ import socket
 import struct
 from typing import TYPE_CHECKING, Any, cast
 
+from llmuxd.daemon.common.origin import Client
+from llmuxd.daemon.conversation.operation import Answer, Caller, as_error
+from llmuxd.daemon.conversation.turn import Turn
 from llmuxd.daemon.memory.buffers import Use
-from llmuxd.daemon.memory.shares import Client
-from llmuxd.daemon.turns.operation import Answer, Caller, as_error
-from llmuxd.daemon.turns.turn import Turn
 from llmuxd.protocol import codec
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import KIB

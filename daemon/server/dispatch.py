@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
+from llmuxd.daemon.common.events import EventLog
+from llmuxd.daemon.conversation.operation import Answer, Caller, Operation, as_error
+from llmuxd.daemon.conversation.registry import Registry
+from llmuxd.daemon.conversation.services import Handler
+from llmuxd.daemon.conversation.turn_queue import OPERATION_BYTES, TurnQueue
 from llmuxd.daemon.memory.shares import Charge
 from llmuxd.daemon.memory.weight import weigh
-from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.server.params import Params, check_params
-from llmuxd.daemon.server.services import Handler
 from llmuxd.daemon.server.signatures import Signature
-from llmuxd.daemon.sessions.registry import Registry
-from llmuxd.daemon.turns.desk import OPERATION_BYTES, TurnDesk
-from llmuxd.daemon.turns.operation import Answer, Caller, Operation, as_error
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 # These hold no memory, or free some, so they are served however full the buffers are.
@@ -33,7 +33,7 @@ class Dispatcher:
         signatures: dict[str, Signature],
         handlers: dict[str, Handler],
         registry: Registry,
-        desk: TurnDesk,
+        desk: TurnQueue,
         events: EventLog,
     ) -> None:
         self._signatures = signatures

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from typing import Protocol
 
-from llmuxd.daemon.memory.shares import Client
+from llmuxd.daemon.common.origin import Client
 
 _RETRY_SECONDS = 0.05
 

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from llmuxd.daemon.startup_error import StartupError
+from llmuxd.daemon.common.errors import StartupError
 
 
 def claim_path(path: Path) -> None:

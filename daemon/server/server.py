@@ -4,13 +4,13 @@ import asyncio
 import socket
 from collections.abc import Callable
 
+from llmuxd.daemon.common.events import EventLog
+from llmuxd.daemon.conversation.operation import Caller
 from llmuxd.daemon.memory.buffers import BufferBudget
 from llmuxd.daemon.memory.shares import Charge, Scope, Shares
-from llmuxd.daemon.observe.events import EventLog
 from llmuxd.daemon.server.connection import LARGE_READ_BYTES, Connection
 from llmuxd.daemon.server.dispatch import Dispatcher
 from llmuxd.daemon.server.input_queue import InputQueue
-from llmuxd.daemon.turns.operation import Caller
 from llmuxd.protocol.codec import Request
 from llmuxd.protocol.limits import Limits
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from llmuxd.daemon.scheduler.job import PRIORITIES
+from llmuxd.daemon.common.origin import PRIORITIES
 from llmuxd.daemon.server import params as p
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import Limits

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import Config, load_config, state_directory
-from llmuxd.daemon.startup_error import StartupError
 from llmuxd.protocol.limits import KIB, MIB, Limits
 
 CLEAN = """\

@@ -10,8 +10,8 @@ from support.daemon import wait_until
 # The real daemon, with an engine that stops answering while a file exists.
 HANG = """
 import os, time
-from llmuxd.daemon.engine.context import Context
-from llmuxd.daemon.scheduler import driver
+from llmuxd.daemon.runtime.engine.context import Context
+from llmuxd.daemon.runtime.scheduler import driver
 
 run = Context.run
 driver._STALL_SECONDS = 0.3

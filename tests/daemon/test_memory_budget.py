@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from llmuxd import LlmuxdError
-from llmuxd.daemon.kv.block_files import file_name
-from llmuxd.daemon.kv.disk import MAX_BLOCKS
-from llmuxd.daemon.kv.owners import SYSTEM
-from llmuxd.daemon.kv.spans import KEY_BYTES, Span
+from llmuxd.daemon.runtime.kv.block_files import file_name
+from llmuxd.daemon.runtime.kv.disk import MAX_BLOCKS
+from llmuxd.daemon.runtime.kv.owners import SYSTEM
+from llmuxd.daemon.runtime.kv.spans import KEY_BYTES, Span
 from llmuxd.protocol.codec import encode_request
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.bench.greedy import greedy_app

@@ -5,13 +5,11 @@ import random
 import threading
 import weakref
 
-from llmuxd.daemon.memory.shares import Client
-from llmuxd.daemon.scheduler.job import Rank
-from llmuxd.daemon.sessions.history import History, Message
-from llmuxd.daemon.sessions.window import Window
-from llmuxd.daemon.tokens import make_tokens
-from llmuxd.daemon.turns.operation import Origin
-from llmuxd.daemon.workers import FairWorker, TextWorkers
+from llmuxd.daemon.common.origin import Client, Origin, Rank
+from llmuxd.daemon.common.tokens import make_tokens
+from llmuxd.daemon.common.workers import FairWorker, TextWorkers
+from llmuxd.daemon.conversation.window import Window
+from llmuxd.daemon.storage.history import History, Message
 from support.tiny_daemon import restart
 from support.wire import Wire
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["llmuxd.daemon.kv"]):
+with atheris.instrument_imports(include=["llmuxd.daemon.runtime.kv"]):
     from support.input_invariants import StoredBlock
 
 NAME_PARTS = ["", "0", "1", "32", "032", "999999999", "9" * 17, "-1", "٣", "system", "temp", "\n", "\udcff"]

@@ -14,7 +14,7 @@ from jsonschema import Draft202012Validator
 from referencing.exceptions import Unresolvable
 
 with atheris.instrument_imports(include=["llmuxd"]):
-    from llmuxd.daemon.structured.keywords import TYPES
+    from llmuxd.daemon.decoding.structured.keywords import TYPES
     from llmuxd.protocol.errors import LlmuxdError
     from support.schemas import CONSTANTS, new_cache, random_text
 

@@ -5,8 +5,8 @@ import weakref
 
 import jinja2
 
-from llmuxd.daemon.engine.binding import llama
-from llmuxd.daemon.engine.model import Model
+from llmuxd.daemon.runtime.engine.binding import llama
+from llmuxd.daemon.runtime.engine.model import Model
 
 
 class BareModel:

@@ -2,9 +2,9 @@
 
 import re
 
-from llmuxd.daemon.console.formatting import COLUMNS
-from llmuxd.daemon.console.line_editor import MAX_LINE_CHARS, RUB_OUT, LineEditor
-from llmuxd.daemon.console.serial_console import encode_lines
+from llmuxd.daemon.observe.console.formatting import COLUMNS
+from llmuxd.daemon.observe.console.line_editor import MAX_LINE_CHARS, RUB_OUT, LineEditor
+from llmuxd.daemon.observe.console.serial_console import encode_lines
 
 
 def check_line_editor(data):

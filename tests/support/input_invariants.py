@@ -5,7 +5,7 @@ import math
 
 import msgpack
 
-from llmuxd.daemon.kv.block_files import HEADER_BYTES, BlockFiles, file_name
+from llmuxd.daemon.runtime.kv.block_files import HEADER_BYTES, BlockFiles, file_name
 from llmuxd.daemon.server.params import check_params
 from llmuxd.daemon.server.signatures import signatures
 from llmuxd.protocol import codec

@@ -4,19 +4,20 @@ import pickle
 import random
 from collections import Counter, deque
 
-from llmuxd.daemon.engine.step import Clear, Cut, Load, Outcome, Pick, Save, Share, StepResult
-from llmuxd.daemon.kv.arena import Arena
-from llmuxd.daemon.kv.block_files import BlockFiles
-from llmuxd.daemon.kv.cache import KvCache
-from llmuxd.daemon.kv.disk import DiskIo, DiskTier
-from llmuxd.daemon.kv.owners import NOBODY, SYSTEM, Kind, Owner
-from llmuxd.daemon.kv.pool import Pool
-from llmuxd.daemon.kv.spill import Spiller
-from llmuxd.daemon.kv.wear import WriteAllowance
-from llmuxd.daemon.scheduler.job import Job, Listener, Rank
-from llmuxd.daemon.scheduler.pace import Pace
-from llmuxd.daemon.scheduler.scheduler import Scheduler
-from llmuxd.daemon.tokens import make_tokens
+from llmuxd.daemon.common.origin import Rank
+from llmuxd.daemon.common.tokens import make_tokens
+from llmuxd.daemon.runtime.engine.step import Clear, Cut, Load, Outcome, Pick, Save, Share, StepResult
+from llmuxd.daemon.runtime.kv.arena import Arena
+from llmuxd.daemon.runtime.kv.block_files import BlockFiles
+from llmuxd.daemon.runtime.kv.cache import KvCache
+from llmuxd.daemon.runtime.kv.disk import DiskIo, DiskTier
+from llmuxd.daemon.runtime.kv.owners import NOBODY, SYSTEM, Owner, OwnerKind
+from llmuxd.daemon.runtime.kv.pool import Pool
+from llmuxd.daemon.runtime.kv.spill import Spiller
+from llmuxd.daemon.runtime.kv.wear import WriteAllowance
+from llmuxd.daemon.runtime.scheduler.job import Job, Listener
+from llmuxd.daemon.runtime.scheduler.pace import Pace
+from llmuxd.daemon.runtime.scheduler.scheduler import Scheduler
 from llmuxd.protocol.limits import Limits
 
 BLOCK = 16
@@ -160,7 +161,7 @@ class Rig:
             BlockFiles(directory, bytes(16)), Arena(4, slot), queue_on(self.reads), queue_on(self.writes)
         )
         disk = DiskTier(io, WriteAllowance(limits, None, self.clock, lambda balance: None), self.clock)
-        owners = [SYSTEM, *(Owner(Kind.NAMED, number) for number in range(100))]
+        owners = [SYSTEM, *(Owner(OwnerKind.NAMED, number) for number in range(100))]
         disk.open(limits.kv_disk_bytes, dict.fromkeys(owners, NOBODY))
         return disk
 
@@ -250,7 +251,7 @@ def ended(job):
     return lambda: job.listener.outcomes
 
 
-def converse(rig, number, tokens, kind=Kind.SESSION, **fields):
+def converse(rig, number, tokens, kind=OwnerKind.SESSION, **fields):
     job = rig.submit(tokens, [], owner=Owner(kind, number), keeps=True, **fields)
     rig.run()
     return job
@@ -273,7 +274,7 @@ def run_random_traffic(rig, seed, actions):
     longest = rig.pool.total_blocks * BLOCK
 
     def start(number):
-        owner = Owner(rng.choice([Kind.SESSION, Kind.NAMED]), number)
+        owner = Owner(rng.choice([OwnerKind.SESSION, OwnerKind.NAMED]), number)
         system = rng.choice(systems)
         source = rng.choice([*sessions.values(), None, None]) or (None, rng.randrange(2), system, len(system))
         sessions[number] = (owner, *source[1:])

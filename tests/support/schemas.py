@@ -2,7 +2,7 @@
 
 import json
 
-from llmuxd.daemon.structured.cache import GrammarCache
+from llmuxd.daemon.decoding.structured.cache import GrammarCache
 from llmuxd.protocol.limits import MIB, Limits
 from llmuxd.tools.bench.random_walk import random_text as random_text
 

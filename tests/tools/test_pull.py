@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from llmuxd.daemon.model_store import default_model, models_directory
+from llmuxd.daemon.storage.model_store import default_model, models_directory
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.pull.catalog import RECIPES, best_fitting
 from llmuxd.tools.pull.fetch import pull_recipe

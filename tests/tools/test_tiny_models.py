@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from llmuxd.daemon.engine.binding import llama
+from llmuxd.daemon.runtime.engine.binding import llama
 from llmuxd.tools.soak.tiny_models import ARCHITECTURES, SLIDING_WINDOW, write_tiny_model
 from support.bare_model import BareModel
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llmuxd.daemon.structured.schema import schema_instruction
+from llmuxd.daemon.decoding.structured.schema import schema_instruction
 from llmuxd.tools.accuracy.commands import COMMANDS, SCHEMA
 
 Case = tuple[str, dict[str, Any]]

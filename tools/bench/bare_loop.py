@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from llmuxd.daemon.engine.binding import llama
-from llmuxd.daemon.engine.model import Model
+from llmuxd.daemon.runtime.engine.binding import llama
+from llmuxd.daemon.runtime.engine.model import Model
 
 _CHUNK_TOKENS = 128
 

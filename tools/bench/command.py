@@ -12,7 +12,7 @@ from pathlib import Path
 
 from llmuxd.board.memory import default_budget
 from llmuxd.daemon.config import byte_size
-from llmuxd.daemon.model_store import default_model
+from llmuxd.daemon.storage.model_store import default_model
 from llmuxd.protocol.limits import MIB
 from llmuxd.protocol.version import VERSION
 from llmuxd.tools.bench.process import BenchError

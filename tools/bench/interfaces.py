@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from llmuxd import tools
-from llmuxd.daemon.console.line_editor import PROMPT
+from llmuxd.daemon.observe.console.line_editor import PROMPT
 from llmuxd.protocol.async_client import AsyncClient
 from llmuxd.tools.bench.http_driver import HttpConversation
 from llmuxd.tools.bench.own_daemon import OwnDaemon

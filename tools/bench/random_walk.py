@@ -5,7 +5,7 @@ import random
 import re
 from typing import Any
 
-from llmuxd.daemon.structured.matcher import Grammar
+from llmuxd.daemon.decoding.structured.matcher import Grammar
 
 # Bytes that tend to finish a value, so that a walk ends.
 _CLOSERS = b'"]}'

@@ -18,7 +18,7 @@ from typing import Any
 import jsonschema  # type: ignore[import-untyped, unused-ignore]
 import referencing
 
-from llmuxd.daemon.structured.cache import GrammarCache
+from llmuxd.daemon.decoding.structured.cache import GrammarCache
 from llmuxd.protocol.client import Client
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.limits import MIB, Limits

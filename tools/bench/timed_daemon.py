@@ -19,8 +19,8 @@ def _timed(function: Callable[..., Any], record: BinaryIO) -> Callable[..., Any]
 
 
 def run(record_path: str) -> None:
-    from llmuxd.daemon.engine.binding import llama
     from llmuxd.daemon.main import main
+    from llmuxd.daemon.runtime.engine.binding import llama
 
     with open(record_path, "wb", buffering=0) as record:
         llama.llama_decode = _timed(llama.llama_decode, record)

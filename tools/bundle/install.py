@@ -11,8 +11,8 @@ from pathlib import Path
 
 from llmuxd.board.kernel_files import ROOT
 from llmuxd.board.memory import default_budget
+from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import Config, load_config
-from llmuxd.daemon.startup_error import StartupError
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.bundle.errors import BundleError
 from llmuxd.tools.bundle.install_files import Program, with_settings, write_file

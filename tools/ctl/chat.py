@@ -5,7 +5,7 @@ import contextlib
 import io
 import sys
 
-from llmuxd.daemon.console.formatting import millis
+from llmuxd.daemon.observe.console.formatting import millis
 from llmuxd.protocol.client import Client, Session
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.shapes import Reply

@@ -2,7 +2,7 @@
 
 import argparse
 
-from llmuxd.daemon.console.commands import session_id
+from llmuxd.daemon.observe.console.commands import session_id
 from llmuxd.tools.ctl import report
 
 

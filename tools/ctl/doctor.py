@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmuxd.board.cpu import cpu_features
+from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import load_config, state_directory
-from llmuxd.daemon.console.formatting import COLUMNS, harmless
-from llmuxd.daemon.console.reports import health_summary
-from llmuxd.daemon.startup_error import StartupError
+from llmuxd.daemon.observe.console.formatting import COLUMNS, harmless
+from llmuxd.daemon.observe.console.views import health_summary
 from llmuxd.protocol.address import client_socket_path
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.status import Status

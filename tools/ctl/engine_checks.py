@@ -4,8 +4,8 @@ import re
 import signal
 import subprocess
 
-from llmuxd.daemon.console.formatting import size
-from llmuxd.daemon.console.reports import memory_summary
+from llmuxd.daemon.observe.console.formatting import size
+from llmuxd.daemon.observe.console.views import memory_summary
 from llmuxd.protocol.status import Memory
 from llmuxd.tools.ctl.children import daemon_command, python_command
 from llmuxd.tools.ctl.finding import Finding
@@ -40,7 +40,7 @@ REBUILD = (
 MIN_ALIGNMENT = 16
 CHILD_TIMEOUT_S = 300
 
-_PRINT_FEATURES = "from llmuxd.daemon.engine.binding import build_features; print(*build_features())"
+_PRINT_FEATURES = "from llmuxd.daemon.runtime.engine.binding import build_features; print(*build_features())"
 
 
 def check_cpu(cpu: frozenset[str]) -> Finding:

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 
-from llmuxd.daemon.console.commands import COMMANDS as SHARED_COMMANDS
+from llmuxd.daemon.observe.console.commands import COMMANDS as SHARED_COMMANDS
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.version import VERSION
 from llmuxd.tools.ctl.exit_codes import Exit, exit_code, failure

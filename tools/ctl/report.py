@@ -2,7 +2,7 @@
 
 import argparse
 
-from llmuxd.daemon.console.commands import COMMANDS
+from llmuxd.daemon.observe.console.commands import COMMANDS
 from llmuxd.tools.ctl.connection import operator
 from llmuxd.tools.ctl.exit_codes import Exit
 from llmuxd.tools.ctl.output import print_json

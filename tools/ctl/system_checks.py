@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from llmuxd.board.kernel_files import ROOT, read_text
-from llmuxd.daemon.console.formatting import size
+from llmuxd.daemon.observe.console.formatting import size
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.ctl.finding import Finding
 

@@ -4,8 +4,8 @@ import itertools
 import math
 from typing import NamedTuple
 
-from llmuxd.daemon.console import reports
-from llmuxd.daemon.console.formatting import duration, millis, one_line, size
+from llmuxd.daemon.observe.console import views
+from llmuxd.daemon.observe.console.formatting import duration, millis, one_line, size
 from llmuxd.protocol.status import SessionInfo, Status
 from llmuxd.tools.ctl.output import BLUE, BOLD, DIM, GREEN, MAGENTA, RED, REVERSE, YELLOW, paint
 
@@ -47,7 +47,7 @@ def draw(sample: Sample, rates: dict[str, float], columns: int, max_rows: int | 
 def _summary(status: Status, rates: dict[str, float]) -> list[Row]:
     memory, kv, work = status["memory"], status["kv"], status["scheduler"]
     first, gap = status["latency"]["first_token"], status["latency"]["token_gap"]
-    health = reports.health_summary(status), HEALTH_STYLES.get(status["health"]["state"], RED)
+    health = views.health_summary(status), HEALTH_STYLES.get(status["health"]["state"], RED)
     used_blocks = kv["total_blocks"] - kv["free_blocks"]
     engine = "{running} running, {waiting} waiting; batch {batch_tokens}, threads {threads}".format_map(work)
     percentiles = f"first text {millis(first['p50_ms'])}, p95 {millis(first['p95_ms'])}"
@@ -57,7 +57,7 @@ def _summary(status: Status, rates: dict[str, float]) -> list[Row]:
             "llmuxd",
             (f"{status['version']}, {one_line(status['model'])}, up {duration(status['uptime_s'])}", ""),
         ),
-        _row("health", health, (f"; heat: {reports.heat_summary(status['board'])}", "")),
+        _row("health", health, (f"; heat: {views.heat_summary(status['board'])}", "")),
         _row("engine", (engine, "")),
         _row("tokens/s", (", ".join(f"{rate:.1f} {kind}" for kind, rate in rates.items()), "")),
         _row(
@@ -65,7 +65,7 @@ def _summary(status: Status, rates: dict[str, float]) -> list[Row]:
             (f"{percentiles}; between tokens {millis(gap['p50_ms'])}" if first["count"] else "-", ""),
         ),
         _row(
-            "memory", *_bar(memory["resident_bytes"] / memory["budget_bytes"], reports.memory_summary(memory))
+            "memory", *_bar(memory["resident_bytes"] / memory["budget_bytes"], views.memory_summary(memory))
         ),
         _row("kv", *_bar(used_blocks / kv["total_blocks"], f"{hits}; {size(kv['disk_bytes'])} on disk")),
     ]
@@ -101,7 +101,7 @@ def _pool(sample: Sample, columns: int) -> list[Row]:
 def _sessions(sessions: list[SessionInfo], columns: int, room: int | None) -> list[Row]:
     ordered = sorted(sessions, key=lambda info: (info["state"] in RESTING_STATES, info["idle_ms"]))
     shown = ordered if room is None or len(ordered) < room else ordered[: room - 2]
-    heading, *lines = reports.session_table(shown)
+    heading, *lines = views.session_table(shown)
     rows: list[Row] = [[(heading.ljust(columns), REVERSE)]]
     for info, line in zip(shown, lines, strict=True):
         style = RED if info["state"] == "error" else "" if info["state"] in RESTING_STATES else GREEN

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from llmuxd.daemon.structured.schema import schema_instruction
+from llmuxd.daemon.decoding.structured.schema import schema_instruction
 from llmuxd.tools.gateway.failures import invalid
 from llmuxd.tools.gateway.messages import Message, add_instruction, for_daemon
 from llmuxd.tools.gateway.parameters import PASSED_ON, json_object, typed, without_nulls

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmuxd.board.memory import default_budget
 from llmuxd.daemon.config import byte_size
-from llmuxd.daemon.model_store import set_default_model
+from llmuxd.daemon.storage.model_store import set_default_model
 from llmuxd.tools.ctl.exit_codes import Exit, bad_input
 from llmuxd.tools.ctl.extras import missing_extra
 from llmuxd.tools.pull.catalog import RECIPES, best_fitting

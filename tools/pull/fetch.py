@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from llmuxd.daemon.model_store import models_directory
+from llmuxd.daemon.storage.model_store import models_directory
 from llmuxd.tools.ctl.exit_codes import bad_input
 from llmuxd.tools.pull.catalog import Recipe
 

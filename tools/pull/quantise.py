@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from llmuxd.daemon.engine.binding import llama
+from llmuxd.daemon.runtime.engine.binding import llama
 from llmuxd.tools.ctl.exit_codes import failure
 
 _TENSOR_LINE = re.compile(rb"\[\s*(\d+)/\s*(\d+)\]")

@@ -7,7 +7,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from llmuxd.daemon.model_store import default_model
+from llmuxd.daemon.storage.model_store import default_model
 from llmuxd.tools.bench.process import BenchError
 from llmuxd.tools.soak.check import Check
 from llmuxd.tools.soak.link import Fault

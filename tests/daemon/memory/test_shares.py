@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from llmuxd.daemon.memory.shares import Charge, Client, Scope, Shares
+from llmuxd.daemon.common.origin import Client
+from llmuxd.daemon.memory.shares import Charge, Scope, Shares
 
 QUIET = Client(0, 9999)
 

@@ -1,4 +1,4 @@
-from llmuxd.daemon.observe.events import MAX_EVENTS, MAX_FIELD_CHARS, EventLog
+from llmuxd.daemon.common.events import MAX_EVENTS, MAX_FIELD_CHARS, EventLog
 
 
 def test_events_keep_their_order_when_the_clock_does_not_move():

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from llmuxd.daemon.common.timings import Latencies
 from llmuxd.daemon.observe.prometheus import render_metrics
-from llmuxd.daemon.observe.timings import Latencies
 
 
 def samples(text):

@@ -1,4 +1,4 @@
-from llmuxd.daemon.observe.timings import BUCKET_BOUNDS_S, RECENT_SAMPLES, Latencies, Timing
+from llmuxd.daemon.common.timings import BUCKET_BOUNDS_S, RECENT_SAMPLES, Latencies, Timing
 
 
 def test_percentiles_are_by_nearest_rank():

@@ -1,0 +1,1 @@
+"""What every other part uses: errors, tokens, priorities, worker threads, timings and events."""

@@ -1,0 +1,1 @@
+"""Sessions and their turns: chat, choice, edits, opening and closing."""

@@ -1,0 +1,1 @@
+"""Picks tokens from logits: freely, under a constraint, or to score options."""

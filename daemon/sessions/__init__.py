@@ -1,1 +1,0 @@
-"""Conversations: their identity, state, history and transcripts."""

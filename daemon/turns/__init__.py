@@ -1,1 +1,0 @@
-"""Requests that take time, from arrival to their one response."""

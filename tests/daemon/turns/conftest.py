@@ -1,1 +1,0 @@
-from support.tiny_daemon import connect, tiny, wire  # noqa: F401
