@@ -46,6 +46,11 @@ class BareModel:
             self._decode([token])
         return reply
 
+    def logits(self, prompt):
+        llama.llama_memory_clear(llama.llama_get_memory(self._context), True)
+        self._decode(prompt)
+        return llama.llama_get_logits_ith(self._context, -1)[: self.model.vocab_size]
+
     def render(self, messages, **variables):
         template = jinja2.Environment(trim_blocks=True, lstrip_blocks=True).from_string(
             self.model.chat_template()

@@ -1,6 +1,7 @@
 """The converted models against their publishers' tokenizers, and against known answers."""
 
 import functools
+import random
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import huggingface_hub
 import pytest
 import tokenizers
 
+from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
 from llmuxd.tools.pull.catalog import RECIPES
 from llmuxd.tools.pull.fetch import pull_recipe
 from support.bare_model import BareModel
@@ -62,8 +64,29 @@ def test_a_number_is_copied_from_earlier_text(name):
     assert model.text(model.greedy(model.tokenize(prompt), 8)).startswith(" 482139")
 
 
-def test_granite_prints_tool_markup_but_not_its_control_tokens():
-    model = load("granite")
+def test_the_english_cut_spells_any_text():
+    vocabulary = Vocabulary(load("granite-en").model)
+    pieces = {vocabulary.read_piece(token) for token in range(vocabulary.size)}
+    assert vocabulary.size == 32_160 and all(bytes([byte]) in pieces for byte in range(256))
+    rng = random.Random(0)
+    characters = [*map(chr, range(0x800)), *(chr(rng.randrange(0xE000, 0x110000)) for _ in range(2000))]
+    rare_words = Vocabulary(load("granite").model).spell(range(90_000, 92_000)).decode(errors="ignore")
+    for text in [*TEXTS, "".join(characters), "".join(rng.sample(characters, 3000)), rare_words]:
+        assert vocabulary.spell(vocabulary.encode(vocabulary.escape(text))) == text.encode()
+
+
+def test_the_english_cut_calls_tools_and_ends_its_replies(start_daemon):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"name": "get_weather", "description": "The weather in a city", "parameters": city}]
+    with start_daemon(pull_recipe(RECIPES["granite-en"]), memory="400M").client() as client:
+        question = [{"role": "user", "text": "What is the weather in Reykjavik?"}]
+        (call,) = client.generate(question, tools=tools, temperature=0).tool_calls
+    assert (call["name"], call["arguments"]) == ("get_weather", {"city": "Reykjavik"})
+
+
+@pytest.mark.parametrize("name", ["granite", "granite-en"])
+def test_granite_prints_tool_markup_but_not_its_control_tokens(name):
+    model = load(name)
     tokens = model.tokenize("<|start_of_role|><tool_call></tool_call><|fim_pad|><|end_of_text|>")
     assert len(tokens) == 5
     assert model.text(tokens) == "<tool_call></tool_call>"

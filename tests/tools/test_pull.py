@@ -15,6 +15,7 @@ from llmuxd.daemon.storage.model_store import default_model, models_directory
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.pull.catalog import RECIPES, best_fitting
 from llmuxd.tools.pull.fetch import pull_recipe
+from support.checkpoint import Checkpoint
 from support.daemon import wait_until
 
 GGUF = b"GGUF" + bytes(range(256)) * 400
@@ -23,11 +24,12 @@ GGUF = b"GGUF" + bytes(range(256)) * 400
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests += 1
+        self.server.asked_for.add(self.path.rpartition("/")[2])
         body = self.server.files.get(self.path.rpartition("/")[2], b"")
         self.send_response(200 if body else self.server.status_of_others)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", RECIPES["granite"].revision)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.end_headers()
         return body
 
@@ -48,6 +50,7 @@ def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.half_sent, server.may_finish = 0, False, threading.Event()
     server.files, server.status_of_others = {"model.gguf": GGUF, "page.gguf": b"<html>"}, 404
+    server.commit, server.asked_for = RECIPES["granite"].revision, set()
     server.may_finish.set()
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -108,6 +111,39 @@ def test_a_killed_pull_leaves_no_model_and_the_next_finishes(hub):
     assert os.listdir(target.parent) == ["model.gguf"]
 
 
+def test_the_english_cut_says_so_and_is_only_suggested(hub):
+    smol, english = put_in_store("smollm2"), put_in_store("granite-en")
+    unnamed, named = pull("--memory", "320M"), pull("granite-en")
+    assert unnamed.stdout == f"{smol}\n" and "If English is enough" in unnamed.stderr
+    assert named.stdout == f"{english}\n" and "for English only" in named.stderr
+    assert "granite-en (English only)" in " ".join(pull("--help").stdout.split())
+
+
+def publish(hub, checkpoint, directory, commit):
+    """As the repository called "tuned", of any owner."""
+    hub.files = {path.name: path.read_bytes() for path in checkpoint.save(directory, shards=2).iterdir()}
+    listing = {"id": "a/tuned", "sha": commit, "siblings": [{"rfilename": name} for name in hub.files]}
+    hub.files["tuned"], hub.commit = json.dumps(listing).encode(), commit
+    hub.asked_for.clear()
+
+
+def test_a_repository_is_converted_and_its_weights_are_fetched_only_when_needed(hub, tmp_path):
+    target = models_directory() / "tuned.gguf"
+    publish(hub, Checkpoint(), tmp_path / "repository", "1" * 40)
+    assert pull("a/tuned").stdout == f"{target}\n"
+    first = target.read_bytes()
+    hub.asked_for.clear()
+    assert "up to date" in pull("a/tuned").stderr
+    assert not any(name.endswith(".safetensors") for name in hub.asked_for)
+    publish(hub, Checkpoint(hidden_act="gelu"), tmp_path / "repository", "2" * 40)
+    assert "hidden_act" in pull("a/tuned").stderr
+    publish(hub, Checkpoint(seed=1), tmp_path / "repository", "3" * 40)
+    assert "made from a/tuned" in pull("b/tuned").stderr
+    assert not any(name.endswith(".safetensors") for name in hub.asked_for)
+    assert target.read_bytes() == first
+    assert pull("a/tuned").returncode == 0 and target.read_bytes() != first
+
+
 NO_BACKOFF = "import time; time.sleep = lambda seconds: None; "
 
 
@@ -129,7 +165,9 @@ def test_an_interrupted_pull_that_is_repeated_offline_names_the_network(hub, mis
 @pytest.mark.parametrize(
     ("arguments", "code", "cause"),
     [
-        (["llama"], 2, "granite, smollm2, smollm2-q4"),
+        (["llama"], 2, "granite, granite-en, smollm2, smollm2-q4"),
+        (["granite", "--name", "mine"], 2, "are for converting a folder"),
+        (["a/b"], 1, "a/b is not a folder here, and cannot be listed"),
         (["--memory", "100M"], 2, "no model fits in 100 MiB"),
         (["../up", "model.gguf"], 2, "OWNER/NAME"),
         (["a/b", "../../model.gguf"], 2, "not the name of a .gguf file"),

@@ -1,74 +1,56 @@
-"""Downloads, converts and quantises, with progress bars. This needs the `pull` extra."""
+"""Converts and quantises, with progress bars. This needs the `pull` extra."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub.errors import LocalEntryNotFoundError
 from rich.console import Console
 from rich.progress import Progress
 
-from llmuxd.tools.ctl.exit_codes import failure
+from llmuxd.daemon.common.errors import StartupError
+from llmuxd.daemon.runtime.engine.model import Model
+from llmuxd.tools.ctl.exit_codes import bad_input
 from llmuxd.tools.pull.catalog import Recipe
-from llmuxd.tools.pull.convert import convert
+from llmuxd.tools.pull.convert import Converter
+from llmuxd.tools.pull.folder import Folder
+from llmuxd.tools.pull.hub import download
 from llmuxd.tools.pull.quantise import quantise
 
-_console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
-def build_model(recipe: Recipe, work: Path) -> Path:
-    _console.print(f"Downloading {recipe.repository}; converting it then takes up to a minute on a PC.")
-    source, unquantised, model = work / "source", work / "bf16.gguf", work / "model.gguf"
+def build_recipe(recipe: Recipe, work: Path) -> Path:
+    console.print(f"Downloading {recipe.repository}; converting it then takes up to a minute on a PC.")
+    fetch = functools.partial(
+        download, recipe.repository, directory=work / "source", revision=recipe.revision
+    )
+    folder = Folder(recipe.repository, recipe.files, fetch)
     # One by one: offline, `snapshot_download` passes off the files of an interrupted pull as all of them.
     for file in recipe.files:
-        _download(recipe.repository, file, source, recipe.revision)
-    with _progress_bar("Converting") as progress:
-        convert(recipe, source, unquantised, progress)
-    with _progress_bar(f"Quantising to {recipe.quantisation}") as progress:
-        quantise(unquantised, model, recipe.quantisation, progress)
-    return model
+        folder.path(file)
+    metadata = {"general.name": recipe.repository.rpartition("/")[2]}
+    return build(Converter(folder, recipe.common_tokens), recipe.quantisation, metadata, work)
 
 
-def download_gguf(repository: str, file: str, work: Path) -> Path:
-    model = _download(repository, file, work)
-    with model.open("rb") as downloaded:
-        if downloaded.read(4) == b"GGUF":
-            return model
-    model.unlink()
-    raise failure(f"{file} in {repository} is not a GGUF file")
-
-
-def _download(repository: str, file: str, directory: Path, revision: str | None = None) -> Path:
+def build(converter: Converter, quantisation: str, metadata: dict[str, str], work: Path) -> Path:
+    unquantised, model = work / "unquantised", work / "quantised"
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision, local_dir=directory))
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise failure(f"cannot download {file} from {repository}: {_explain(error)}") from error
-
-
-def _explain(error: BaseException) -> str:
-    causes = [error]
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
-        causes.append(cause)
-    detail = " ".join(str(causes[-1]).split()) or type(causes[-1]).__name__
-    if any(map(_is_network_fault, causes)):
-        return (
-            f"the network failed on the way to {huggingface_hub.constants.ENDPOINT} ({detail}). "
-            "Pull again once it is back: the files that are complete are kept"
-        )
-    # The hub's client blames the connection for a server's error too, and gives the truth as the cause.
-    return detail if isinstance(error, LocalEntryNotFoundError) else " ".join(str(error).split())
-
-
-def _is_network_fault(error: BaseException) -> bool:
-    # By name, since which HTTP library the hub's client uses depends on its version.
-    return any(
-        kind.__name__ in ("TransportError", "ConnectionError", "Timeout") for kind in type(error).__mro__
-    )
+        with _progress_bar("Converting") as progress:
+            converter.write(unquantised, metadata, progress)
+        with _progress_bar(f"Quantising to {quantisation}") as progress:
+            quantise(unquantised, model, quantisation, progress)
+    finally:
+        unquantised.unlink(missing_ok=True)
+    try:
+        Model(model, dry_run=True).close()
+    except StartupError as error:
+        raise bad_input(f"the engine refuses the converted model: {error}") from None
+    return model
 
 
 @contextlib.contextmanager
 def _progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    with Progress(console=_console) as bars:
+    with Progress(console=console) as bars:
         bar = bars.add_task(title)
         yield lambda done, total: bars.update(bar, completed=done, total=total)

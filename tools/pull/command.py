@@ -1,7 +1,9 @@
-"""`llmuxctl pull`: fetches a model and makes it the one that the daemon uses by default."""
+"""`llmuxctl pull`: fetches or converts a model, and makes it the one that the daemon uses by default."""
 
 import argparse
 import json
+import re
+import sys
 from pathlib import Path
 
 from llmuxd.board.memory import default_budget
@@ -9,22 +11,37 @@ from llmuxd.daemon.config import byte_size
 from llmuxd.daemon.storage.model_store import set_default_model
 from llmuxd.tools.ctl.exit_codes import Exit, bad_input
 from llmuxd.tools.ctl.extras import missing_extra
-from llmuxd.tools.pull.catalog import RECIPES, best_fitting
-from llmuxd.tools.pull.fetch import pull_gguf, pull_recipe
+from llmuxd.tools.pull.catalog import RECIPES, Recipe, best_fitting
+from llmuxd.tools.pull.fetch import NAME, pull_gguf, pull_recipe
+from llmuxd.tools.pull.sizing import QUANTISATIONS
+
+_FOR_ENGLISH = "is for English only: it reads other languages badly, and may answer them in English"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = (f"{name} (English only)" if recipe.is_for_english else name for name, recipe in RECIPES.items())
     parser.add_argument(
         "model",
         nargs="?",
-        help=f"{', '.join(RECIPES)}, or a Hugging Face repository (default: the best that fits the memory)",
+        help=f"{', '.join(names)}; or a folder or Hugging Face OWNER/REPOSITORY of Llama or Granite "
+        "safetensors to convert (default: the best that fits the memory, but never an English-only cut)",
     )
-    parser.add_argument("file", nargs="?", help="the GGUF file to take from that repository")
+    parser.add_argument("file", nargs="?", help="a GGUF file to take from that repository as it is")
     parser.add_argument(
         "--memory",
         type=byte_size,
         metavar="SIZE",
-        help="the daemon's budget, such as 320M (default: as llmuxd)",
+        help="the daemon's budget, such as 320M, which chooses the model or a folder's quantisation",
+    )
+    parser.add_argument("--name", help="what clients call a converted model (default: as its folder)")
+    parser.add_argument(
+        "--quantisation",
+        "--quantization",
+        type=str.upper,
+        choices=QUANTISATIONS,
+        metavar="TYPE",
+        help=f"of a converted model: {', '.join(QUANTISATIONS)} "
+        "(default: Q8_0 if that fits a 512 MB board, else Q5_K_M)",
     )
     parser.add_argument("--no-default", action="store_true", help="leave the daemon's default model as it is")
 
@@ -41,10 +58,47 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _pull(args: argparse.Namespace) -> Path:
-    if args.model is None:
-        return pull_recipe(best_fitting(default_budget() if args.memory is None else args.memory))
+    if args.model is not None and args.file is None and args.model.lower() not in RECIPES:
+        return _convert(args)
+    if args.name is not None or args.quantisation is not None:
+        raise bad_input(
+            "--name and --quantisation are for converting a folder or a repository of safetensors"
+        )
     if args.file is not None:
         return pull_gguf(args.model, args.file)
-    if recipe := RECIPES.get(args.model.lower()):
-        return pull_recipe(recipe)
-    raise bad_input(f"unknown model {args.model!r}: give {', '.join(RECIPES)}, or OWNER/REPOSITORY FILE.gguf")
+    recipe = _choose(args.memory) if args.model is None else RECIPES[args.model.lower()]
+    if recipe.is_for_english:
+        _say(f"{recipe.name} {_FOR_ENGLISH}.")
+    if args.model is not None and Path(args.model, "config.json").exists():
+        _say(f"Pulling the published {recipe.name}. For the folder of that name, give ./{args.model}")
+    return pull_recipe(recipe)
+
+
+def _choose(budget_bytes: int | None) -> Recipe:
+    budget_bytes = default_budget() if budget_bytes is None else budget_bytes
+    recipe = best_fitting(budget_bytes)
+    if (better := best_fitting(budget_bytes, english_will_do=True)) != recipe:
+        _say(
+            f"Choosing {recipe.name}. If English is enough, `llmuxctl pull {better.name}` fits and is better."
+        )
+    return recipe
+
+
+def _convert(args: argparse.Namespace) -> Path:
+    path = Path(args.model)
+    is_folder = bool(args.model) and path.is_dir()
+    if path.is_file():
+        raise bad_input(f"{path} is a file: give a folder of safetensors, or copy a GGUF file into the store")
+    if not is_folder and not re.fullmatch(f"{NAME}/{NAME}", args.model):
+        raise bad_input(
+            f"unknown model {args.model!r}, and there is no such folder: "
+            f"give {', '.join(RECIPES)}, a folder, or OWNER/REPOSITORY [FILE.gguf]"
+        )
+    from llmuxd.tools.pull.fine_tunes import Choices, pull_folder, pull_repository
+
+    choices = Choices(args.name, args.quantisation, args.memory)
+    return pull_folder(path, choices) if is_folder else pull_repository(args.model, choices)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,112 @@
+"""The files that transformers' `save_pretrained` writes, on this machine or still on the hub."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from llmuxd.protocol.limits import MIB
+from llmuxd.tools.ctl.exit_codes import bad_input
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_MAX_TEXT_BYTES = 128 * MIB
+USE_UPSTREAM = "llama.cpp's convert_hf_to_gguf.py knows more: put the file that it makes in the store"
+
+
+class Folder:
+    """`fetch` is called only for the files that are read, so that a refusal comes before a long download."""
+
+    def __init__(self, title: str, names: Collection[str], fetch: Callable[[str], Path]) -> None:
+        self.title = title
+        self._names = names
+        self._fetch = fetch
+        self._paths: dict[str, Path] = {}
+
+    @classmethod
+    def local(cls, directory: Path) -> "Folder":
+        return cls(str(directory), os.listdir(directory), directory.joinpath)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def path(self, name: str) -> Path:
+        if name not in self._paths:
+            if name not in self or not (path := self._fetch(name)).is_file():
+                hint = ": save the tokenizer there too" if name.startswith("tokenizer") else ""
+                raise bad_input(f"{self.title} has no {name}{hint}")
+            self._paths[name] = path
+        return self._paths[name]
+
+    @contextlib.contextmanager
+    def interpreting(self, name: str) -> Iterator[None]:
+        """Blames the file for whatever its content makes go wrong."""
+        try:
+            yield
+        except KeyError as error:
+            raise bad_input(f"{name} in {self.title} lacks {error}") from None
+        except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
+            raise bad_input(f"{name} in {self.title} is damaged or cut short: {error}") from None
+
+    def text(self, name: str) -> str:
+        with self.interpreting(name):
+            if self.path(name).stat().st_size > _MAX_TEXT_BYTES:
+                raise ValueError(f"it is over {_MAX_TEXT_BYTES // MIB} MiB")
+            return self.path(name).read_text("utf-8")
+
+    def json(self, name: str) -> dict[str, Any]:
+        with self.interpreting(name):
+            if not isinstance(content := json.loads(self.text(name)), dict):
+                raise ValueError("it is not a JSON object")
+            return content
+
+    def weight_files(self) -> list[str]:
+        if any(name.startswith("adapter_model.") for name in self._names):
+            raise bad_input(
+                f"{self.title} holds a PEFT adapter. Merge it into its base model with merge_and_unload(), "
+                "and save that and the tokenizer in an empty folder"
+            )
+        shards = self._shards()
+        missing = [shard for shard in shards if shard not in self]
+        if _WEIGHTS in self:
+            # Saving over an earlier model can leave its index behind, or its weights.
+            if shards and not missing and shards != [_WEIGHTS]:
+                raise bad_input(f"{self.title} has both {_WEIGHTS} and shards: remove the stale weights")
+            return [_WEIGHTS]
+        if missing:
+            raise bad_input(f"{self.title} has no {missing[0]}, which {_INDEX} lists")
+        if not shards:
+            raise bad_input(f"{self.title} has no {_WEIGHTS} or {_INDEX}{self._what_it_has()}")
+        return shards
+
+    def _shards(self) -> list[str]:
+        if _INDEX not in self:
+            return []
+        with self.interpreting(_INDEX):
+            return sorted(set(self.json(_INDEX)["weight_map"].values()))
+
+    def _what_it_has(self) -> str:
+        names = sorted(self._names)
+        if ready := [name for name in names if name.lower().endswith(".gguf")]:
+            return f", but has GGUF files, which need no converting: {', '.join(ready[:20])}"
+        if any(name.startswith("pytorch_model") for name in names):
+            return (
+                ". Its .bin weights are pickles, which can run code and are not read: "
+                "load them with transformers and call save_pretrained(safe_serialization=True)"
+            )
+        if checkpoints := [name for name in names if name.startswith("checkpoint-")]:
+            return f": give one of its checkpoints, such as {checkpoints[-1]}"
+        return ""
+
+    def digest(self) -> str:
+        """Of the files read so far. By content, since copies keep times and training keeps sizes."""
+        digest = hashlib.sha256()
+        for name, path in sorted(self._paths.items()):
+            digest.update(os.fsencode(f"{name} {path.stat().st_size} "))
+            with path.open("rb") as file:
+                while piece := file.read(MIB):
+                    digest.update(piece)
+        return digest.hexdigest()
