@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmuxd.board.cpu import cpu_features, usable_cores
+from llmuxd.board.headroom import memory_pressure
 from llmuxd.board.heat import Heat
 from llmuxd.board.kernel_files import ROOT, read_counters, read_text
 from llmuxd.board.memory import cgroup_limits, machine_memory
@@ -42,9 +43,6 @@ class Strain(NamedTuple):
     temperature_c: float | None
     trip_c: float | None  # where the kernel starts to throttle
     throttled: bool | None
-    memory_pressure: float | None  # percent of the last 10 s in which every task was stalled on memory
-    available_bytes: int  # of the machine or of one of our cgroups, whichever has less left
-    total_bytes: int
 
 
 class Board:
@@ -53,7 +51,6 @@ class Board:
     def __init__(self, root: Path = ROOT) -> None:
         self._root = root
         self._heat = Heat(root)
-        self._cgroups = cgroup_limits(root)
         self._identity = {
             "soc": _soc(root),
             "machine": os.uname().machine,
@@ -61,7 +58,7 @@ class Board:
             "features": sorted(cpu_features(root) & _ENGINE_FEATURES),
             "cma_total_bytes": read_counters(root / "proc/meminfo", "CmaTotal").get("CmaTotal"),
             "kernel_mem": " ".join(re.findall(r"(?<!\S)mem=(\S+)", read_text(root / "proc/cmdline"))) or None,
-            "cgroup_limit_bytes": min((cgroup.limit_bytes for cgroup in self._cgroups), default=None),
+            "cgroup_limit_bytes": min((cgroup.limit_bytes for cgroup in cgroup_limits(root)), default=None),
         }
 
     def describe(self) -> dict[str, Any]:
@@ -70,22 +67,13 @@ class Board:
         return self._identity | {
             "mem_total_bytes": total,
             "mem_available_bytes": available,
-            "memory_pressure": self._memory_pressure(),
+            "memory_pressure": memory_pressure(self._root),
             "temperature_c": self._heat.temperature()[0],
             "throttled": self._heat.throttled(),
         }
 
     def strain(self) -> Strain:
-        total, available = machine_memory(self._root)
-        for cgroup in self._cgroups:
-            available, total = min((available, total), (cgroup.available_bytes(), cgroup.limit_bytes))
-        return Strain(
-            *self._heat.temperature(), self._heat.throttled(), self._memory_pressure(), available, total
-        )
-
-    def _memory_pressure(self) -> float | None:
-        match = re.search(r"full avg10=([0-9.]+)", read_text(self._root / "proc/pressure/memory"))
-        return float(match[1]) if match else None
+        return Strain(*self._heat.temperature(), self._heat.throttled())
 
 
 def _soc(root: Path) -> str:

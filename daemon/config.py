@@ -92,7 +92,7 @@ class Config:
     )
     serial: Path | None = _option(_PATH, None, "serial device for the diagnostics console")
     serial_baud: int = _option(_whole(50, 4_000_000), 115_200, "its speed")
-    serial_control: bool = _option(_SWITCH, False, "let the console abort and close sessions")
+    serial_control: bool = _option(_SWITCH, False, "let the console abort and close sessions, sleep and wake")
     chat_template: Path | None = _option(_PATH, None, "a Jinja file to use instead of the model's template")
     kv_type: str = _option(_choice(auto="auto", f16="f16", q8_0="q8_0"), "auto", "how KV is held")
     kv_tokens: int | None = _option(_whole(256, 1 << 20), None, "the most tokens that the KV pool holds")

@@ -8,6 +8,7 @@ class Code(str, Enum):
     INVALID_REQUEST = "invalid_request"
     UNKNOWN_METHOD = "unknown_method"
     NOT_FOUND = "not_found"
+    FORBIDDEN = "forbidden"
     TOO_LARGE = "too_large"
     CONTEXT_OVERFLOW = "context_overflow"
     BUSY = "busy"

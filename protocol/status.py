@@ -1,4 +1,4 @@
-"""The shapes of the `status`, `diagnostics`, `session.info` and `session.list` results."""
+"""The shapes of the `status`, `diagnostics`, `models`, `session.info` and `session.list` results."""
 
 from typing import Any, TypedDict
 
@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 class Health(TypedDict):
     state: str  # "ok", "degraded" (see `cause`) or "stalled" (the engine has stopped making progress)
     score: int  # 0 to 100
-    cause: str | None  # "heat", "memory" or "latency", which raise the level, or a stalled "disk"
+    cause: str | None  # "heat" or "latency", which raise the level; scarce "memory"; or a stalled "disk"
 
 
 class SessionCounts(TypedDict):
@@ -20,12 +20,45 @@ class Memory(TypedDict):
     budget_bytes: int
     resident_bytes: int
     peak_bytes: int
+    reclaimable_bytes: int  # of the resident ones: idle weights and KV that the kernel may take
     buffered_bytes: int
     buffer_limit_bytes: int
-    plan: dict[str, int]  # bytes by purpose, as logged at start-up
+    plan: dict[str, int]  # bytes by purpose, for the models that are in memory now
+
+
+class ModelInfo(TypedDict):
+    name: str  # its file's stem: escape it before display
+    kind: str  # "chat", "embedding" or "adapter"
+    loaded: bool
+    aliases: list[str]  # other names that select it
+    default: bool
+    bytes: int  # of its files
+
+
+class ModelStatus(TypedDict):
+    name: str
+    default: bool
+    state: str  # "loaded", "reclaimable" (loaded, but the kernel may take it), "loading" or "unloaded"
+    context: int  # a session's window
+    pool_tokens: int  # 0 while it has no KV pool
+    leased_bytes: int  # its part of the budget
+    running: int
+    waiting: int
+    loads: int
+    load_ms: float  # what the latest took
+
+
+class Sleep(TypedDict):
+    asleep: bool  # no model's weights are in memory
+    held: bool  # turns wait for `wake`
+    cause: str | None  # while asleep: "asked", "idle" or "memory"
+    sleeps: int
+    wakes: int
 
 
 class Kv(TypedDict):
+    """Summed over the pools that are in memory. `type` and `alignment` are the default model's."""
+
     type: str
     alignment: int  # in bytes, of the engine's KV tensors
     block_tokens: int
@@ -55,7 +88,9 @@ class Kv(TypedDict):
 
 class Scheduler(TypedDict):
     state: str  # "idle", "collecting", "running" or "cleanup"
-    threads: int
+    threads: int  # in use
+    max_threads: int
+    cpu_percent: int | None  # the option
     running: int
     waiting: int
     steps: int
@@ -79,7 +114,9 @@ class Percentiles(TypedDict):
 
 class Status(TypedDict):
     version: str
-    model: str
+    model: str  # the default
+    models: list[ModelStatus]  # the default, then the others that are in use or lately were
+    sleep: Sleep
     uptime_s: float
     health: Health
     level: int  # 0 (full speed) to 3
@@ -101,6 +138,7 @@ class SessionInfo(TypedDict):
     name: str | None  # chosen by a client: escape it before display
     uid: int
     pid: int | None
+    model: str
     priority: str
     has_schema: bool | None  # None for a named session whose history is not loaded
     state: str

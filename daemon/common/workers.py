@@ -86,6 +86,10 @@ class FairWorker:
                 del self._last_tags[origin]
             del result  # an error's traceback would otherwise keep it, and the work's text, in a cycle
 
+    async def drain(self) -> None:
+        """Returns once the thread has done what it was handed, whether or not anyone still waits for that."""
+        await self._worker.drain()
+
     def _hand_over(self) -> None:
         while self._waiting:
             result, first = min(self._waiting.items(), key=lambda entry: entry[1].order())
@@ -122,3 +126,7 @@ class TextWorkers:
         """`size` is None for work that may be long whatever its input, such as compiling."""
         size = _UNKNOWN_BYTES if size is None else size
         return (self._short if size <= _SHORT_BYTES else self._long).run(origin, size, work, *arguments)
+
+    async def drain(self) -> None:
+        await self._short.drain()
+        await self._long.drain()

@@ -1,122 +1,60 @@
-"""The methods that run the model: chat, choose and generate, with cancel and tokenize."""
+"""The methods that run a model: chat, choose and generate, with cancel and tokenize."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
+from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import PRIORITIES
 from llmuxd.daemon.common.tokens import Tokens, common_prefix
+from llmuxd.daemon.conversation.chat_model import ChatModel
 from llmuxd.daemon.conversation.choice import BranchPoint
 from llmuxd.daemon.conversation.generation import Prompt, ReplyOptions
-from llmuxd.daemon.conversation.operation import Caller, Operation, Result
-from llmuxd.daemon.conversation.reply_options import reply_options
-from llmuxd.daemon.conversation.services import Handler, Services, at_once
-from llmuxd.daemon.conversation.session import LatestTurn, Session
+from llmuxd.daemon.conversation.operation import Caller, Operation, Params, Result
+from llmuxd.daemon.conversation.reply_options import reply_options, tools_of
+from llmuxd.daemon.conversation.services import Services
+from llmuxd.daemon.conversation.session import Session
 from llmuxd.daemon.conversation.states import TurnState
-from llmuxd.daemon.conversation.turn import Delivery, Turn
-from llmuxd.daemon.conversation.turn_queue import outcome_of
+from llmuxd.daemon.conversation.turn import Delivery, Exchange, Turn
 from llmuxd.daemon.conversation.window import Fit, extending_work
 from llmuxd.daemon.decoding.pickers import FreeWriter
-from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.runtime.models import Need
 from llmuxd.daemon.storage.history import MESSAGE_BYTES, History, Message, Preamble
 from llmuxd.daemon.storage.transcripts import Receipt, Settings
-from llmuxd.protocol.errors import Code, LlmuxdError
+from llmuxd.protocol.errors import LlmuxdError
 
 # Memory for a token of a running turn: the prompt and the job's copy of it, or a piece of the reply.
 _PROMPT_TOKEN_BYTES = 8
 _REPLY_TOKEN_BYTES = 32
 
 
-def _delivery(params: Params, priority: str) -> Delivery:
-    rank = PRIORITIES[params.get("priority", priority)]
-    return Delivery(rank, params.get("timeout_ms"), params.get("stream"), params.get("notify", True))
-
-
-def _trimmed_bytes(fit: Fit) -> int:
-    """A trimmed history has tokens of its own, which are not yet the session's."""
-    return 4 * len(fit.base.prefix) if fit.dropped_turns else 0
-
-
-class TurnMethods:
+class Chat:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._workers = services.workers
-        self._generator = services.generator
-        self._prompter = services.windows.prompter
-        self.handlers: dict[str, Handler] = {
-            "session.chat": self.chat,
-            "session.choose": self.choose,
-            "generate": self.generate,
-            "cancel": self.cancel,
-            "tokenize": self.tokenize,
-        }
-
-    def _create_turn(
-        self, caller: Caller, session: Session, params: Params, work: Callable[[Turn], Awaitable[Result]]
-    ) -> Turn:
-        desk, limit = self._services.desk, self._services.limits.waiting_turns_per_session
-        if sum(not turn.begun for turn in session.turns) >= limit:
-            raise desk.busy(f"{limit} turns are already waiting in this session", limit=limit)
-        return desk.create(caller, _delivery(params, session.settings.priority), work)
-
-    def _writer(self, options: ReplyOptions) -> tuple[FreeWriter, int]:
-        grammar = self._generator.grammar(options)
-        return self._generator.writer(options, grammar), grammar.weight if grammar else 0
-
-    def _hold(self, turn: Turn, prompt: Prompt, max_tokens: int, other_bytes: int) -> None:
-        other_bytes += turn.charge.size
-        reply_tokens = min(max_tokens, prompt.window - len(prompt.tokens))
-        size = _PROMPT_TOKEN_BYTES * len(prompt.tokens) + _REPLY_TOKEN_BYTES * reply_tokens
-        self._services.desk.hold(turn.charge, size + other_bytes)
-
-    def _prompt(self, session: Session, fit: Fit) -> Prompt:
-        self._services.read_ahead.cancel(session)
-        history_length = common_prefix(fit.base.prefix, fit.prompt)
-        system_length = min(fit.base.system_length, history_length)
-        window = self._services.window(session).tokens
-        return Prompt(fit.prompt, window, session.owner, system_length, history_length)
+        self._histories = services.histories
 
     def chat(self, caller: Caller, params: Params) -> Turn:
         session = self._services.registry.get(caller, params["session"])
-        turn = self._create_turn(
-            caller, session, params, lambda turn: self._chat(turn, session, params, latest)
-        )
-        turn.adds_to_history = True
         asked = (Message("user", params["text"]),) if "text" in params else ()
-        latest = LatestTurn(turn.delivery.stream, params.get("turn_id"), asked, turn.progress)
+        exchange = Exchange(params.get("stream"), params.get("turn_id"), asked)
+        return self._enqueue(
+            caller, session, params, lambda turn: self._chat(turn, session, params, exchange), exchange
+        )
 
-        def remember_if_cut_short(_: Operation) -> None:
-            # Here and not in `_chat`, because an abort can come before any of that has run.
-            if turn.begun and not session.closed and outcome_of(turn) in ("aborted", Code.TIMEOUT):
-                session.latest = latest
-
-        turn.on_finish.append(remember_if_cut_short)
-        self._services.registry.enqueue(session, turn)
-        return turn
-
-    async def _chat(self, turn: Turn, session: Session, params: Params, latest: LatestTurn) -> Result:
-        keeper, origin, turn_id = self._services.keeper, turn.origin, latest.turn_id
-        old = await self._services.usable_history(session, origin)
+    async def _chat(self, turn: Turn, session: Session, params: Params, exchange: Exchange) -> Result:
+        """The session changes only in `commit`, so a turn that ends early has nothing to undo."""
+        origin, asked, turn_id = turn.origin, exchange.asked, exchange.turn_id
+        model, old = await self._services.load(session, origin, Need.TURN)
         if session.receipt and session.receipt.turn_id == turn_id:
-            stored, last = session.receipt.reply, old.messages[-1]
-            turn.states.move(TurnState.COMPLETING)
-            turn.say(stored["text"])
-            if (last.role, last.text, last.tool_calls or []) == (
-                "assistant",
-                stored["text"],
-                stored["tool_calls"],
-            ):
-                session.latest, latest.committed = latest, True
-            return stored
-        asked = latest.asked
+            return _repeat(turn, session, old, session.receipt, exchange)
         if not asked and (not old.messages or old.messages[-1].role == "assistant"):
             raise invalid("text", "is required, unless the history ends with a user's or a tool's message")
-        options = reply_options(params, old.preamble)
-        window = self._services.window(session)
+        options, window = reply_options(params, old.preamble), model.window(session.settings)
         room = window.reply_room(options.max_tokens)
-        keeper.make_room(session, origin, old.weight + sum(message.weight for message in asked))
+        self._histories.make_room(session, origin, old.weight + sum(message.weight for message in asked))
 
         def prepare() -> tuple[Fit, FreeWriter, int]:
-            writer, grammar_bytes = self._writer(options)
+            writer, grammar_bytes = _writer(model, options)
             # JSON's layout takes room beyond `max_tokens`. Old turns make way for it, but it refuses no turn.
             if (roomy := window.reply_room(writer.most_tokens(options.max_tokens))) > room:
                 with contextlib.suppress(LlmuxdError):
@@ -124,62 +62,63 @@ class TurnMethods:
             return window.fit(old, asked, room), writer, grammar_bytes
 
         asked_bytes = sum(message.size for message in asked)
-        size = self._generator.work_size(options, window.fitting_work(old, asked_bytes, room))
-        fit, writer, grammar_bytes = await self._workers.run(origin, size, prepare)
-        prompt = self._prompt(session, fit)
+        size = model.generator.work_size(options, window.fitting_work(old, asked_bytes, room))
+        fit, writer, grammar_bytes = await model.run(origin, size, prepare, need=Need.TURN)
+        prompt = self._prompt(session, model, fit)
         self._hold(turn, prompt, options.max_tokens, grammar_bytes + _trimmed_bytes(fit))
-        session.latest = latest
-        written = await self._generator.write(turn, prompt, options, writer)
-        turn.states.move(TurnState.COMPLETING)
+        session.remember(exchange)
+
+        written = await model.generator.write(turn, prompt, options, writer)
+        turn.move(TurnState.COMPLETING)
         reply = turn.reply(written.finish) | written.fields | {"dropped_turns": fit.dropped_turns}
 
         def extend() -> History:
-            return self._prompter.extend(
-                fit.base, (*asked, self._generator.message(turn.progress.text, written))
+            return model.prompter.extend(
+                fit.base, (*asked, model.generator.message(turn.progress.text, written))
             )
 
-        history = await self._workers.run(
+        history = await model.run(
             origin, extending_work(fit.base, asked_bytes + len(turn.progress.text)), extend
         )
         receipt = session.receipt if turn_id is None else Receipt(turn_id, reply)
-        await keeper.commit(session, origin, history, receipt)
-        session.latest, latest.committed = latest, True
-        session.counters["dropped_turns"] += fit.dropped_turns
+        await self._histories.commit(
+            session, origin, model, history, receipt, replace(exchange, committed=True)
+        )
         # The next turn is taken to be somewhat longer than this one.
         next_turn_tokens = 2 * (len(fit.prompt) - len(fit.base.prefix)) + room
         self._services.read_ahead.plan(session, origin.client, top_up=True, next_turn_tokens=next_turn_tokens)
         return reply
 
     def choose(self, caller: Caller, params: Params) -> Turn:
-        size = sum(len(option.encode()) for option in params["options"])
-        if size > self._services.limits.history_bytes:
-            raise invalid(
-                "options", "are too long together", asked=size, limit=self._services.limits.history_bytes
-            )
+        size, limit = (
+            sum(len(option.encode()) for option in params["options"]),
+            self._services.limits.history_bytes,
+        )
+        if size > limit:
+            raise invalid("options", "are too long together", asked=size, limit=limit)
         session = self._services.registry.get(caller, params["session"])
-        turn = self._create_turn(caller, session, params, lambda turn: self._choose(turn, session, params))
-        turn.aborted_extras = {"choice": None, "index": None, "probabilities": []}
-        self._services.registry.enqueue(session, turn)
+        turn = self._enqueue(caller, session, params, lambda turn: self._choose(turn, session, params))
+        turn.if_aborted(choice=None, index=None, probabilities=[])
         return turn
 
     async def _choose(self, turn: Turn, session: Session, params: Params) -> Result:
-        history = await self._services.usable_history(session, turn.origin)
+        model, history = await self._services.load(session, turn.origin, Need.TURN)
         options, asked = params["options"], Message("user", params["text"])
-        window = self._services.window(session)
+        window = model.window(session.settings)
 
         def prepare() -> tuple[Fit, list[BranchPoint]]:
-            points = self._services.chooser.branch_points(options)
+            points = model.chooser.branch_points(options)
             return window.fit(history, [asked], max(len(point.path) for point in points) + 1), points
 
         sizes = [len(option.encode()) for option in options]
         size = window.fitting_work(history, asked.size, max(sizes) + 1) + sum(sizes)
-        fit, points = await self._workers.run(turn.origin, size, prepare)
-        prompt = self._prompt(session, fit)
+        fit, points = await model.run(turn.origin, size, prepare, need=Need.TURN)
+        prompt = self._prompt(session, model, fit)
         self._hold(
             turn, prompt, 1, _PROMPT_TOKEN_BYTES * len(prompt.tokens) + 4 * sum(sizes) + _trimmed_bytes(fit)
         )
-        probabilities = await self._services.chooser.probabilities(turn, prompt, points, len(options))
-        turn.states.move(TurnState.COMPLETING)
+        probabilities = await model.chooser.probabilities(turn, prompt, points, len(options))
+        turn.move(TurnState.COMPLETING)
         index = max(range(len(options)), key=probabilities.__getitem__)
         reply = turn.reply("stop")
         choice = {"choice": options[index], "index": index, "probabilities": probabilities}
@@ -195,34 +134,35 @@ class TurnMethods:
             for entry in params.get("messages", ())
         ]
         system = messages.pop(0).text if messages and messages[0].role == "system" else None
-        preamble = Preamble(system, self._services.tools(params))
-        options = reply_options(params, preamble)
-        window = self._services.windows.of(Settings())
-        history, prompt_bytes = History(preamble, tuple(messages)), len(params.get("prompt", "").encode())
+        history = History(Preamble(system, tools_of(params)), tuple(messages))
+        options = reply_options(params, history.preamble)
+        return self._services.turns.start(
+            caller, _delivery(params, "normal"), lambda turn: self._generate(turn, params, history, options)
+        )
+
+    async def _generate(self, turn: Turn, params: Params, history: History, options: ReplyOptions) -> Result:
+        self._services.turns.hold(turn.charge, MESSAGE_BYTES * len(history.messages))
+        model = await self._services.chat_models.get(params.get("model"), turn.origin, Need.TURN)
+        window, prompt_bytes = model.window(Settings()), len(params.get("prompt", "").encode())
+        model.require_tools(history.preamble)
         window.require(0, 0, history.size + prompt_bytes)
 
         def prepare() -> tuple[Tokens, FreeWriter, int]:
-            vocabulary = self._services.vocabulary
+            vocabulary = model.runtime.blueprint.vocabulary
             if "prompt" in params:
                 tokens = vocabulary.with_bos(vocabulary.encode(params["prompt"]))
             else:
-                tokens = self._prompter.whole_prompt(preamble, messages)
+                tokens = model.prompter.whole_prompt(history.preamble, history.messages)
             window.require(len(tokens), window.reply_room(options.max_tokens))
-            return tokens, *self._writer(options)
+            return tokens, *_writer(model, options)
 
-        async def work(turn: Turn) -> Result:
-            self._services.desk.hold(turn.charge, MESSAGE_BYTES * len(messages))
-            size = self._generator.work_size(options, history.work_size + prompt_bytes)
-            tokens, writer, grammar_bytes = await self._workers.run(turn.origin, size, prepare)
-            prompt = Prompt(tokens, window.tokens)
-            self._hold(turn, prompt, options.max_tokens, grammar_bytes)
-            written = await self._generator.write(turn, prompt, options, writer)
-            turn.states.move(TurnState.COMPLETING)
-            return turn.reply(written.finish) | written.fields
-
-        turn = self._services.desk.create(caller, _delivery(params, "normal"), work)
-        turn.begin()
-        return turn
+        size = model.generator.work_size(options, history.work_size + prompt_bytes)
+        tokens, writer, grammar_bytes = await model.run(turn.origin, size, prepare, need=Need.TURN)
+        prompt = Prompt(model.runtime, tokens, window.tokens)
+        self._hold(turn, prompt, options.max_tokens, grammar_bytes)
+        written = await model.generator.write(turn, prompt, options, writer)
+        turn.move(TurnState.COMPLETING)
+        return turn.reply(written.finish) | written.fields
 
     def cancel(self, caller: Caller, params: Params) -> Result:
         turns = [
@@ -233,12 +173,67 @@ class TurnMethods:
         return {"aborted": sum(turn.abort() for turn in turns)}
 
     def tokenize(self, caller: Caller, params: Params) -> Operation:
-        vocabulary, text = self._services.vocabulary, params["text"]
+        origin, text = self._services.registry.origin(caller, params), params["text"]
 
-        def encode() -> Result:
+        async def work() -> Result:
+            model = await self._services.chat_models.get(params.get("model"), origin)
+            return await model.run(origin, len(text.encode()), encode, model)
+
+        def encode(model: ChatModel) -> Result:
+            vocabulary = model.runtime.blueprint.vocabulary
             # One object for each id, or the list would take forty bytes a token.
             ids: dict[int, int] = {}
             return {"tokens": [ids.setdefault(id, id) for id in vocabulary.encode(vocabulary.escape(text))]}
 
-        origin = self._services.registry.origin(caller, params)
-        return at_once(caller, lambda: self._workers.run(origin, len(text.encode()), encode))
+        return Operation(work)
+
+    def _enqueue(
+        self,
+        caller: Caller,
+        session: Session,
+        params: Params,
+        work: Callable[[Turn], Awaitable[Result]],
+        exchange: Exchange | None = None,
+    ) -> Turn:
+        turns, limit = self._services.turns, self._services.limits.waiting_turns_per_session
+        if sum(not turn.begun for turn in session.turns) >= limit:
+            raise turns.busy(f"{limit} turns are already waiting in this session", limit=limit)
+        return turns.start(caller, _delivery(params, session.settings.priority), work, session, exchange)
+
+    def _hold(self, turn: Turn, prompt: Prompt, max_tokens: int, other_bytes: int) -> None:
+        other_bytes += turn.charge.size
+        reply_tokens = min(max_tokens, prompt.window - len(prompt.tokens))
+        size = _PROMPT_TOKEN_BYTES * len(prompt.tokens) + _REPLY_TOKEN_BYTES * reply_tokens
+        self._services.turns.hold(turn.charge, size + other_bytes)
+
+    def _prompt(self, session: Session, model: ChatModel, fit: Fit) -> Prompt:
+        self._services.read_ahead.cancel(session)
+        history_length = common_prefix(fit.base.prefix, fit.prompt)
+        system_length = min(fit.base.system_length, history_length)
+        window = model.window(session.settings).tokens
+        return Prompt(model.runtime, fit.prompt, window, session.owner, system_length, history_length)
+
+
+def _delivery(params: Params, priority: str) -> Delivery:
+    rank = PRIORITIES[params.get("priority", priority)]
+    return Delivery(rank, params.get("timeout_ms"), params.get("stream"), params.get("notify", True))
+
+
+def _trimmed_bytes(fit: Fit) -> int:
+    """A trimmed history has tokens of its own, which are not yet the session's."""
+    return 4 * len(fit.base.prefix) if fit.dropped_turns else 0
+
+
+def _writer(model: ChatModel, options: ReplyOptions) -> tuple[FreeWriter, int]:
+    grammar = model.generator.grammar(options)
+    return model.generator.writer(options, grammar), grammar.weight if grammar else 0
+
+
+def _repeat(turn: Turn, session: Session, history: History, receipt: Receipt, exchange: Exchange) -> Result:
+    """Answers a `turn_id` that has been answered before."""
+    stored, last = receipt.reply, history.messages[-1]
+    turn.move(TurnState.COMPLETING)
+    turn.say(stored["text"])
+    if (last.role, last.text, last.tool_calls or []) == ("assistant", stored["text"], stored["tool_calls"]):
+        session.remember(replace(exchange, committed=True))
+    return stored

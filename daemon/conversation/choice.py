@@ -63,13 +63,15 @@ class Chooser:
     ) -> list[float]:
         walks = [points[:1], *_walks(points)]
         scorers = [BranchScorer(self._sampler, [self._branches(point) for point in walk]) for walk in walks]
-        root, *others = jobs = [_job(turn, prompt, *entry) for entry in zip(walks, scorers, strict=True)]
-        for job in others:
-            job.after, job.scratch = root, True
+        root = _job(turn, prompt, walks[0], scorers[0], None)
+        jobs = [
+            root,
+            *(_job(turn, prompt, *entry, root) for entry in zip(walks[1:], scorers[1:], strict=True)),
+        ]
         progress, root_length = turn.progress, len(root.tokens)
         progress.prompt_tokens = len(prompt.tokens)
         # All are queued at once, so that no other work comes between them and evicts the question.
-        tasks = [asyncio.ensure_future(turn.compute(job, JobListener(turn))) for job in jobs]
+        tasks = [asyncio.ensure_future(turn.compute(prompt.runtime, job, JobListener(turn))) for job in jobs]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -106,11 +108,11 @@ def _walks(points: list[BranchPoint]) -> list[list[BranchPoint]]:
     return walks
 
 
-def _job(turn: Turn, prompt: Prompt, walk: list[BranchPoint], scorer: BranchScorer) -> Job:
+def _job(turn: Turn, prompt: Prompt, walk: list[BranchPoint], scorer: BranchScorer, root: Job | None) -> Job:
     length, paths = len(prompt.tokens), [point.path for point in walk]
     forks = ((common_prefix(last, path), path) for last, path in itertools.pairwise(paths))
     return Job(
-        turn.caller.uid,
+        prompt.runtime.cache_key(turn.caller.uid),
         turn.caller.pid,
         turn.delivery.rank,
         prompt.tokens + paths[0],
@@ -119,5 +121,7 @@ def _job(turn: Turn, prompt: Prompt, walk: list[BranchPoint], scorer: BranchScor
         owner=prompt.owner,
         system_length=prompt.system_length,
         history_length=prompt.history_length,
+        after=root,
+        scratch=root is not None,
         branches=deque((length + shared, path[shared:]) for shared, path in forks),
     )

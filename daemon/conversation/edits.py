@@ -1,57 +1,60 @@
-"""The methods that change a history without the model: append, reset, and abort with a part kept."""
+"""The methods that change a history without running the model: append, reset, and abort with a part kept."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import Origin
-from llmuxd.daemon.conversation.operation import Caller, Operation, Result
-from llmuxd.daemon.conversation.services import Handler, Services
-from llmuxd.daemon.conversation.session import LatestTurn, Session
-from llmuxd.daemon.server.params import Params, invalid
+from llmuxd.daemon.conversation.chat_model import ChatModel
+from llmuxd.daemon.conversation.operation import Caller, Operation, Params, Result
+from llmuxd.daemon.conversation.services import Services
+from llmuxd.daemon.conversation.session import Session
+from llmuxd.daemon.conversation.turn import Exchange
 from llmuxd.daemon.storage.history import History, Message
 from llmuxd.daemon.storage.transcripts import Receipt
 
 
-class EditMethods:
+class Edits:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._keeper = services.keeper
-        self._prompter = services.windows.prompter
-        self.handlers: dict[str, Handler] = {
-            "session.append": self.append,
-            "session.reset": self.reset,
-            "session.abort": self.abort,
-        }
+        self._histories = services.histories
 
     def append(self, caller: Caller, params: Params) -> Operation:
         session = self._services.registry.get(caller, params["session"])
         origin = self._services.registry.origin(caller, params)
 
         async def work() -> Result:
-            dropped = await self._add(session, origin, [Message(params["role"], params["text"])])
-            session.latest = None
+            dropped = await self._add(session, origin, [Message(params["role"], params["text"])], None)
             return {"tokens": session.token_count, "dropped_turns": dropped}
 
-        return self._services.in_order(caller, session, work)
+        return self._services.in_order(session, work)
 
-    async def _add(self, session: Session, origin: Origin, added: Sequence[Message]) -> int:
-        old = await self._services.usable_history(session, origin)
-        window = self._services.window(session)
+    async def _add(
+        self, session: Session, origin: Origin, added: Sequence[Message], latest: Exchange | None
+    ) -> int:
+        model, old = await self._services.load(session, origin)
+        window = model.window(session.settings)
 
         def extend() -> tuple[History, int]:
             fit = window.fit(old, added, room=1)
-            return self._prompter.extend(fit.base, added), fit.dropped_turns
+            return model.prompter.extend(fit.base, added), fit.dropped_turns
 
         size = window.fitting_work(old, sum(message.size for message in added), room=1)
-        history, dropped = await self._services.workers.run(origin, size, extend)
-        await self._commit(session, origin, history, session.receipt)
-        session.counters["dropped_turns"] += dropped
+        history, dropped = await model.run(origin, size, extend)
+        await self._commit(session, origin, model, history, session.receipt, latest)
         return dropped
 
     async def _commit(
-        self, session: Session, origin: Origin, history: History, receipt: Receipt | None
+        self,
+        session: Session,
+        origin: Origin,
+        model: ChatModel,
+        history: History,
+        receipt: Receipt | None = None,
+        latest: Exchange | None = None,
     ) -> None:
-        self._keeper.make_room(session, origin, history.weight)
-        await self._keeper.commit(session, origin, history, receipt)
+        self._histories.make_room(session, origin, history.weight)
+        await self._histories.commit(session, origin, model, history, receipt, latest)
         self._services.read_ahead.plan(session, origin.client)
 
     def reset(self, caller: Caller, params: Params) -> Operation:
@@ -59,14 +62,14 @@ class EditMethods:
         origin = self._services.registry.origin(caller, params)
 
         async def work() -> Result:
-            preamble = (await self._keeper.load(session, origin)).preamble
+            model = await self._services.chat_models.get(session.settings.model, origin)
+            preamble = (await self._histories.load(session, origin, model)).preamble
             self._services.read_ahead.cancel(session)
-            blank = await self._services.workers.run(origin, preamble.size, self._prompter.start, preamble)
-            await self._commit(session, origin, blank, None)
-            session.latest = None
+            blank = await model.run(origin, preamble.size, model.prompter.start, preamble)
+            await self._commit(session, origin, model, blank)
             return {}
 
-        return self._services.in_order(caller, session, work)
+        return self._services.in_order(session, work)
 
     def abort(self, caller: Caller, params: Params) -> Result | Operation:
         amounts = [name for name in ("keep_chars", "keep_bytes") if name in params]
@@ -83,46 +86,52 @@ class EditMethods:
         aborted = session.abort_turns() if is_open else 0
         if not amounts:
             return {"aborted": aborted}
-        if not is_open and any(turn.adds_to_history for turn in session.turns):
+        if not is_open and any(turn.exchange for turn in session.turns):
             return {"aborted": 0, "kept": False, "dropped_turns": 0}
         origin = self._services.registry.origin(caller, params)
         if session.is_being_edited:
-            self._services.desk.require_room(origin)
+            self._services.turns.require_room(origin)
 
         async def keep() -> Result:
-            latest = session.latest
-            if latest is None or latest.stream != stream:
-                return {"aborted": aborted, "kept": False, "dropped_turns": 0}
-            dropped = await self._keep(session, origin, latest, params)
-            return {"aborted": aborted, "kept": True, "dropped_turns": dropped}
+            if session.latest and session.latest.stream == stream:
+                model, old = await self._services.load(session, origin)
+                # A change of model forgets the latest turn, whose tokens were the old one's.
+                if latest := session.latest:
+                    dropped = await self._keep(session, origin, model, old, latest, params)
+                    return {"aborted": aborted, "kept": True, "dropped_turns": dropped}
+            return {"aborted": aborted, "kept": False, "dropped_turns": 0}
 
-        return self._services.in_order(caller, session, keep)
+        return self._services.in_order(session, keep)
 
-    async def _keep(self, session: Session, origin: Origin, latest: LatestTurn, params: Params) -> int:
+    async def _keep(
+        self,
+        session: Session,
+        origin: Origin,
+        model: ChatModel,
+        old: History,
+        latest: Exchange,
+        params: Params,
+    ) -> int:
         """Returns how many turns left the window to make room."""
-        old = await self._keeper.load(session, origin)
-        workers, text = self._services.workers, _leading(latest.progress.text, params)
+        text, vocabulary = _leading(latest.progress.text, params), model.runtime.blueprint.vocabulary
 
         def reply() -> Message:
-            return Message(
-                "assistant", text, tokens=self._services.vocabulary.respell(latest.progress.tokens, text)
-            )
+            return Message("assistant", text, tokens=vocabulary.respell(latest.progress.tokens, text))
 
         def shorten() -> History:
-            return self._prompter.start(old.preamble, (*old.messages[:-1], reply()), old.first)
+            return model.prompter.start(old.preamble, (*old.messages[:-1], reply()), old.first)
 
         if not latest.committed:
-            added = [*latest.asked, await workers.run(origin, len(text), reply)]
-            dropped = await self._add(session, origin, added)
-            latest.committed = True
-            return dropped
+            added = [*latest.asked, await model.run(origin, len(text), reply)]
+            return await self._add(session, origin, added, replace(latest, committed=True))
         # A reply that is kept whole keeps its calls. One that is only a call has no text to tell that by.
         keeps_nothing = not (params.get("keep_chars") or params.get("keep_bytes"))
         if text != old.messages[-1].text or (keeps_nothing and old.messages[-1].tool_calls):
             receipt = session.receipt
             if receipt and receipt.turn_id == latest.turn_id:
                 receipt = receipt.cut_to(text)
-            await self._commit(session, origin, await workers.run(origin, old.work_size, shorten), receipt)
+            shortened = await model.run(origin, old.work_size, shorten)
+            await self._commit(session, origin, model, shortened, receipt, latest)
         return 0
 
 

@@ -22,6 +22,7 @@ from llmuxd.daemon.decoding.structured.tool_calls import MAX_CALLS, OPEN_TAG, pa
 from llmuxd.daemon.runtime.engine.sampler import Sampler, Sampling
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
 from llmuxd.daemon.runtime.kv.owners import Owner
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.storage.history import Message
 
@@ -48,6 +49,7 @@ class ReplyOptions:
 
 
 class Prompt(NamedTuple):
+    runtime: ModelRuntime
     tokens: Tokens
     window: int
     owner: Owner | None = None
@@ -128,7 +130,7 @@ class Generator:
         room = min(writer.most_tokens(options.max_tokens), prompt.window - length)
         opening = writer.opening
         job = Job(
-            turn.caller.uid,
+            prompt.runtime.cache_key(turn.caller.uid),
             turn.caller.pid,
             turn.delivery.rank,
             prompt.tokens + make_tokens(opening.tokens[:room]),
@@ -148,7 +150,7 @@ class Generator:
             listener.on_tokens([])
             finish = "stop" if opening.done and len(opening.tokens) <= room else "length"
         else:
-            finish = await turn.compute(job, listener)
+            finish = await turn.compute(prompt.runtime, job, listener)
         finish = "stop" if text.stopped else "length" if listener.heard < len(job.tokens) else finish
         if finish == "stop" and not text.stopped:
             listener.say(writer.ending())
@@ -188,7 +190,7 @@ class _ReplyListener(JobListener):
         self.turn.say(self._text.feed(spelling.text))
         if spelling.adjusted and not self._text.calls:
             # An aborted reply has its text so far, but no calls.
-            self.turn.aborted_extras = {"adjusted": self.adjusted}
+            self.turn.if_aborted(adjusted=self.adjusted)
 
     def on_tokens(self, tokens: list[int]) -> None:
         turn, job = self.turn, self._job
@@ -211,5 +213,4 @@ class _ReplyListener(JobListener):
                 progress.tokens.append(token)
             self.say(spelling)
         if self._text.stopped or len(progress.tokens) == self._max_tokens:
-            # The job ends here as if out of room, which keeps its KV for the history.
-            job.max_length = len(job.tokens)
+            job.end_here()

@@ -37,7 +37,8 @@ def _intact_replies(text: str, messages: Sequence[Message]) -> list[re.Match[str
 
 
 class Prompter:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, model: bytes = b"") -> None:
+        self._model = model
         self._template = template
         self._vocabulary = vocabulary
         # Each shortcut is on while it is tried on this template.
@@ -50,13 +51,23 @@ class Prompter:
         blank = self._prefix(preamble, ())
         prefix = self._prefix(preamble, messages) if messages else blank
         return History(
-            preamble, tuple(messages), first, prefix, common_prefix(blank, prefix) if preamble else 0
+            preamble,
+            tuple(messages),
+            first,
+            prefix,
+            common_prefix(blank, prefix) if preamble else 0,
+            self._model,
         )
 
     def extend(self, history: History, added: Sequence[Message]) -> History:
         prefix = self._splice(history, added, self._prefix)
         return History(
-            history.preamble, (*history.messages, *added), history.first, prefix, history.system_length
+            history.preamble,
+            (*history.messages, *added),
+            history.first,
+            prefix,
+            history.system_length,
+            self._model,
         )
 
     def prompt(self, history: History, added: Sequence[Message]) -> Tokens:

@@ -4,11 +4,12 @@ import asyncio
 
 from llmuxd.daemon.common.origin import Client, Origin, Rank
 from llmuxd.daemon.common.tokens import Tokens
-from llmuxd.daemon.common.workers import TextWorkers
+from llmuxd.daemon.conversation.chat_model import ChatModels
 from llmuxd.daemon.conversation.session import Session
-from llmuxd.daemon.conversation.window import Windows, trimming_work
+from llmuxd.daemon.conversation.window import trimming_work
 from llmuxd.daemon.memory.buffers import BufferBudget, Use
-from llmuxd.daemon.runtime.scheduler.driver import Driver
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
+from llmuxd.daemon.runtime.models import Models
 from llmuxd.daemon.runtime.scheduler.job import Job, Listener
 from llmuxd.protocol.errors import LlmuxdError
 
@@ -25,16 +26,15 @@ class _Done(Listener):
 
 
 class ReadAhead:
-    """It holds no history but the session's own, and whoever unloads that cancels it."""
+    """It holds no history but the session's own, and whoever unloads that cancels it. It loads no model."""
 
-    def __init__(self, driver: Driver, workers: TextWorkers, windows: Windows, budget: BufferBudget) -> None:
-        self._driver = driver
-        self._workers = workers
-        self._windows = windows
+    def __init__(self, models: Models, chat_models: ChatModels, budget: BufferBudget) -> None:
+        self._models = models
+        self._chat_models = chat_models
         self._budget = budget
         self._stopped = False
         self._plans: dict[Session, asyncio.TimerHandle | asyncio.Task[None]] = {}
-        self._jobs: dict[Session, Job] = {}
+        self._jobs: dict[Session, tuple[ModelRuntime, Job]] = {}
 
     def plan(self, session: Session, client: Client, top_up: bool = False, next_turn_tokens: int = 0) -> None:
         """`next_turn_tokens` is the room that the next turn is expected to need."""
@@ -55,41 +55,52 @@ class ReadAhead:
     def cancel(self, session: Session) -> None:
         if plan := self._plans.pop(session, None):
             plan.cancel()
-        if job := self._jobs.pop(session, None):
+        if session in self._jobs:
+            runtime, job = self._jobs.pop(session)
             # The step under way is left to finish, since the turn that has just come probably needs it.
-            self._driver.cancel(job, interrupt=False)
+            runtime.cancel(job, interrupt=False)
 
     async def _read(self, session: Session, client: Client, top_up: bool, next_turn_tokens: int) -> None:
-        history, window = session.history, self._windows.of(session.settings)
-        assert history is not None
+        history, model = session.history, self._chat_models.ready(self._models.named(session.settings.model))
+        if not (history and model and history.model == model.runtime.blueprint.fingerprint):
+            del self._plans[session]
+            return
+        runtime, window = model.runtime, model.window(session.settings)
         is_urgent = session.settings.priority == "interactive"
         origin = Origin(client, Rank.INTERACTIVE_READ_AHEAD if is_urgent else Rank.READ_AHEAD)
 
         async def compute(tokens: Tokens, is_history: bool) -> None:
-            if 0 < len(tokens) < window.tokens:
-                job = Job(session.uid, client.pid, origin.rank, tokens, len(tokens), None)
-                job.owner, job.keeps, job.top_up = session.owner, is_history, top_up and is_history
-                job.system_length = history.system_length
-                await self._run(session, job)
+            if not (0 < len(tokens) < window.tokens and runtime.pool_tokens):
+                return
+            job = Job(
+                runtime.cache_key(session.uid),
+                client.pid,
+                origin.rank,
+                tokens,
+                max_length=len(tokens),
+                picker=None,
+                listener=(done := _Done()),
+                owner=session.owner,
+                keeps=is_history,
+                top_up=top_up and is_history,
+                system_length=history.system_length,
+            )
+            self._jobs[session] = runtime, job
+            runtime.submit(job)
+            await done.event.wait()
+            del self._jobs[session]
 
         await compute(history.prefix, is_history=True)
         will_overflow = len(history.prefix) + next_turn_tokens > window.tokens
-        if window.may_drop and will_overflow and len(history.turn_starts()) > 1:
+        if window.may_drop and will_overflow and len(history.turn_starts()) > 1 and runtime.pool_tokens:
             charge = self._budget.charge(Use.HISTORY, client)
             try:
                 if charge.try_resize(4 * len(history.prefix)):
                     size = trimming_work(history)
-                    trimmed = (await self._workers.run(origin, size, window.trimmed, history)).prefix
+                    trimmed = (await model.run(origin, size, window.trimmed, history)).prefix
                     await compute(trimmed, is_history=False)
             except LlmuxdError:
                 pass  # the turn that overflows will be told
             finally:
                 charge.resize(0)
         del self._plans[session]
-
-    async def _run(self, session: Session, job: Job) -> None:
-        job.listener = done = _Done()
-        self._jobs[session] = job
-        self._driver.submit(job)
-        await done.event.wait()
-        del self._jobs[session]

@@ -1,16 +1,16 @@
 """All open sessions: who may see them, how many there may be, and their one way out."""
 
-import asyncio
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.common.origin import PRIORITIES, Client, Origin
-from llmuxd.daemon.conversation.history_store import HistoryStore, not_found
-from llmuxd.daemon.conversation.operation import Caller, Operation
+from llmuxd.daemon.conversation.history_store import HistoryStore
+from llmuxd.daemon.conversation.operation import Caller
 from llmuxd.daemon.conversation.places import Places
-from llmuxd.daemon.conversation.session import Session
+from llmuxd.daemon.conversation.session import Session, not_found
 from llmuxd.daemon.memory.buffers import BufferBudget, Use
+from llmuxd.daemon.memory.shares import Charge
 from llmuxd.daemon.storage.ids import SessionIds
 from llmuxd.daemon.storage.transcripts import Record, Settings
 from llmuxd.protocol.errors import Code, LlmuxdError
@@ -24,23 +24,26 @@ class Registry:
         ids: SessionIds,
         places: Places,
         budget: BufferBudget,
-        keeper: HistoryStore,
+        histories: HistoryStore,
         events: EventLog,
     ) -> None:
         self._ids = ids
         self._places = places
         self._budget = budget
-        self._keeper = keeper
+        self._histories = histories
         self._events = events
         self._sessions: dict[int, Session] = {}
         self._named: dict[tuple[int, str], Session] = {}
+        # A session has a place among the sessions for as long as the connection that opened it lasts.
+        self._openers: dict[Session, tuple[Caller, Charge]] = {}
+        self._name_places: dict[Session, tuple[Charge, ...]] = {}
 
     def __iter__(self) -> Iterator[Session]:
         return iter(list(self._sessions.values()))
 
     def restore(self, record: Record) -> None:
         origin = Origin(Client(record.uid, _NO_PID), PRIORITIES[record.settings.priority])
-        self._add(record.id, origin, record.name, record.settings).token_count = record.tokens
+        self._add(record.id, origin, record.name, record.settings, record.tokens)
 
     def create(self, caller: Caller, name: str | None, settings: Settings) -> Session:
         if caller.departed and name is None:
@@ -48,19 +51,22 @@ class Registry:
         origin = Origin(caller.client, PRIORITIES[settings.priority])
         self._places.require(origin, name)
         session = self._add(self._ids.take(), origin, name, settings)
-        session.opener_pid = caller.pid
         if not caller.departed:
-            session.opener, session.place = caller, self._places.take_session(origin)
+            self._openers[session] = caller, self._places.take_session(origin)
         self._events.add("session opened", session=session.id, uid=caller.uid, pid=caller.pid)
-        self.on_idle(session)
         return session
 
-    def _add(self, session_id: int, origin: Origin, name: str | None, settings: Settings) -> Session:
+    def _add(
+        self, session_id: int, origin: Origin, name: str | None, settings: Settings, tokens: int = 0
+    ) -> Session:
         charge = self._budget.charge(Use.HISTORY, origin.client, origin.interactive)
-        session = self._sessions[session_id] = Session(session_id, origin.client.uid, name, settings, charge)
+        pid = None if origin.client.pid == _NO_PID else origin.client.pid
+        session = self._sessions[session_id] = Session(
+            session_id, name, settings, charge, self._expire, pid, tokens
+        )
         if name is not None:
             self._named[session.uid, name] = session
-            session.name_places = self._places.take_name(origin, name)
+            self._name_places[session] = self._places.take_name(origin, name)
         return session
 
     def origin(self, caller: Caller, params: Mapping[str, Any]) -> Origin:
@@ -84,47 +90,30 @@ class Registry:
             raise not_found(session_id)
         return session
 
-    def enqueue(self, session: Session, operation: Operation) -> Operation:
-        if session.idle_timer:
-            session.idle_timer.cancel()
-        session.enqueue(operation, self.on_idle)
-        return operation
-
-    def on_idle(self, session: Session) -> None:
-        if session.closed:
-            return
-        self._keeper.settle(session)
-        if session.name is None and (timeout_ms := session.settings.idle_timeout_ms) is not None:
-            session.idle_timer = asyncio.get_running_loop().call_later(
-                timeout_ms / 1000, self.remove, session, "idle"
-            )
+    def _expire(self, session: Session) -> None:
+        self.remove(session, "idle")
 
     def on_disconnect(self, caller: Caller) -> None:
-        for session in self:
-            if session.opener is caller and session.name is None:
+        for session in [session for session, (opener, _) in self._openers.items() if opener is caller]:
+            if session.name is None:
                 session.abort_turns()
                 self.remove(session, "disconnect")
-            elif session.opener is caller:
+            else:
                 self._release_place(session)
 
     def _release_place(self, session: Session) -> None:
-        if session.place:
-            session.place.resize(0)
-        session.opener = session.place = None
+        if session in self._openers:
+            self._openers.pop(session)[1].resize(0)
 
     def remove(self, session: Session, reason: str) -> None:
         if session.closed:
             return
-        session.closed = True
         del self._sessions[session.id]
         if session.name is not None:
             del self._named[session.uid, session.name]
         self._release_place(session)
-        for place in session.name_places:
+        for place in self._name_places.pop(session, ()):
             place.resize(0)
-        if session.idle_timer:
-            session.idle_timer.cancel()
-        for operation in reversed(list(session.operations)):
-            operation.refuse(not_found(session.id))
-        self._keeper.release(session)
+        session.close()
+        self._histories.release(session)
         self._events.add("session closed", session=session.id, uid=session.uid, reason=reason)

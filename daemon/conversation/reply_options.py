@@ -3,13 +3,18 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.conversation.generation import ReplyOptions
-from llmuxd.daemon.decoding.structured.tool_calls import MAX_CALLS
+from llmuxd.daemon.conversation.operation import Params
+from llmuxd.daemon.decoding.structured.tool_calls import MAX_CALLS, normalise_tools
 from llmuxd.daemon.runtime.engine.sampler import Sampling
-from llmuxd.daemon.server.params import Params, invalid
 from llmuxd.daemon.storage.history import Preamble
 
 _SAMPLING = [option.name for option in fields(Sampling)]
+
+
+def tools_of(params: Params) -> list[dict[str, Any]] | None:
+    return normalise_tools(params["tools"]) if params.get("tools") else None
 
 
 def reply_options(params: Params, preamble: Preamble) -> ReplyOptions:

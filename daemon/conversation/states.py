@@ -1,4 +1,4 @@
-"""The life of a session's turns."""
+"""The life of a turn. A session's state is that of its running turn, or else of its last."""
 
 from enum import Enum
 
@@ -38,8 +38,8 @@ class IllegalMoveError(RuntimeError):
 class StateMachine:
     __slots__ = ("state",)
 
-    def __init__(self) -> None:
-        self.state = TurnState.IDLE
+    def __init__(self, state: TurnState = TurnState.IDLE) -> None:
+        self.state = state
 
     def can_move(self, target: TurnState) -> bool:
         return target in MOVES[self.state]

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from llmuxd.daemon.common.origin import Origin, Rank
 from llmuxd.daemon.common.tokens import Tokens, make_tokens
-from llmuxd.daemon.conversation.operation import Answer, Caller, Operation, Result
+from llmuxd.daemon.conversation.operation import Answer, Caller, Operation, OperationQueue, Result
 from llmuxd.daemon.conversation.states import StateMachine, TurnState
 from llmuxd.daemon.memory.shares import Charge
-from llmuxd.daemon.runtime.scheduler.driver import Driver
+from llmuxd.daemon.memory.weight import weigh
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.scheduler.job import Job, Listener
+from llmuxd.daemon.storage.history import Message
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 
@@ -49,58 +51,88 @@ class Progress:
     restored_tokens: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A chat turn's question and its reply so far, which is what `keep_chars` needs of it."""
+
+    stream: int | None
+    turn_id: str | int | None
+    asked: tuple[Message, ...]
+    progress: Progress = field(default_factory=Progress)
+    committed: bool = False
+
+    @property
+    def weight(self) -> int:
+        asked = 0 if self.committed else sum(message.weight for message in self.asked)
+        return asked + weigh(self.progress.text) + 4 * len(self.progress.tokens)
+
+
+class TurnHost(Protocol):
+    """What a turn needs of the queue that took it in."""
+
+    def charge(self, origin: Origin) -> Charge: ...
+
+    def announce(self, arriving: bool) -> None: ...
+
+    def leave(self, turn: "Turn", answer: Answer) -> None: ...
+
+
 class Turn(Operation):
     def __init__(
         self,
         caller: Caller,
-        driver: Driver,
         delivery: Delivery,
-        charge: Charge,
         work: Callable[["Turn"], Awaitable[Result]],
+        session: OperationQueue | None,
+        exchange: Exchange | None,
+        host: TurnHost,
     ) -> None:
-        super().__init__(caller, lambda: work(self))
-        self._driver = driver
+        super().__init__(lambda: self._begin(work), session)
+        self.caller = caller
         self.delivery = delivery
+        self.exchange = exchange
+        self._host = host
         self.origin = Origin(caller.client, delivery.rank)
-        self.charge = charge
+        self.charge = host.charge(self.origin)
         self.clock = asyncio.get_running_loop().time
         self.moments = Moments(self.clock())
-        self.progress = Progress()
-        self.states = StateMachine()
-        self.aborted_extras: Result = {}
-        self.adds_to_history = False
-        self._jobs: set[Job] = set()
-        self._interruption: LlmuxdError | None = None
-        self._interrupted = self._announced = False
+        self.progress = exchange.progress if exchange else Progress()
+        self._states = StateMachine(TurnState.QUEUED)
+        self._aborted_extras: Result = {}
+        self._jobs: dict[Job, ModelRuntime] = {}
+        self._is_announced = False
         self._deadline = None
         if delivery.timeout_ms is not None:
             self._deadline = asyncio.get_running_loop().call_later(delivery.timeout_ms / 1000, self._time_out)
 
-    def begin(self) -> None:
-        self.states.move(TurnState.QUEUED)
-        self._announced = True
-        self._driver.announce()
-        super().begin()
+    async def _begin(self, work: Callable[["Turn"], Awaitable[Result]]) -> Result:
+        self._announce(True)
+        return await work(self)
 
-    def _withdraw_announcement(self) -> None:
-        if self._announced:
-            self._announced = False
-            self._driver.arrived()
+    def _announce(self, arriving: bool) -> None:
+        if arriving != self._is_announced:
+            self._is_announced = arriving
+            self._host.announce(arriving)
+
+    @property
+    def state(self) -> TurnState:
+        return self._states.state
+
+    def move(self, state: TurnState) -> None:
+        self._states.move(state)
+
+    def if_aborted(self, **fields: Any) -> None:
+        """Adds to the reply that it would then have."""
+        self._aborted_extras = fields
 
     def abort(self, error: LlmuxdError | None = None) -> bool:
         """Ends the turn as `aborted`, or with `error`. False if it is too late."""
-        if self._interrupted or self.answer is not None:
+        if not self._states.can_move(TurnState.ABORTING):
             return False
-        if self._task is None:
-            self._interrupted, self._interruption = True, error
-            self._finish(self._interrupted_answer())
-            return True
-        if self._task.done() or not self.states.can_move(TurnState.ABORTING):
-            return False
-        self._interrupted, self._interruption = True, error
-        self.states.move(TurnState.ABORTING)
+        self.move(TurnState.ABORTING)
+        # At once, since its task would get to it only after whatever else the loop has to do.
         self._cancel_jobs()
-        self._task.cancel()
+        self._interrupt(error)
         return True
 
     def refuse(self, error: LlmuxdError) -> None:
@@ -111,26 +143,25 @@ class Turn(Operation):
         self.abort(LlmuxdError(Code.TIMEOUT, f"the turn took more than {limit:g} ms", limit=limit))
 
     def set_paused(self, paused: bool) -> None:
-        for job in self._jobs:
-            job.paused = paused
-        self._driver.wake()
+        for job, runtime in self._jobs.items():
+            runtime.set_paused(job, paused)
 
-    async def compute(self, job: Job, listener: "JobListener") -> str:
+    async def compute(self, runtime: ModelRuntime, job: Job, listener: "JobListener") -> str:
         """Runs a job to its end, and returns "stop" or "length"."""
-        job.listener, job.paused = listener, self.caller.congested
-        self._jobs.add(job)
-        self._withdraw_announcement()
+        job.listener, job.paused, job.arrived = listener, self.caller.congested, self.moments.arrived
+        self._jobs[job] = runtime
+        self._announce(False)
         try:
-            self._driver.submit(job)
+            runtime.submit(job)
             return await listener.ended
         finally:
-            self._jobs.discard(job)
-            self._driver.cancel(job)
+            del self._jobs[job]
+            runtime.cancel(job)
             job.listener = Listener()
 
     def _cancel_jobs(self) -> None:
-        for job in self._jobs:
-            self._driver.cancel(job)
+        for job, runtime in self._jobs.items():
+            runtime.cancel(job)
 
     def notify(self, event: str, **fields: Any) -> None:
         if self.delivery.is_streamed:
@@ -169,26 +200,20 @@ class Turn(Operation):
 
     def _interrupted_answer(self) -> Answer:
         if self._interruption is None:
-            return self.reply("aborted") | self.aborted_extras
+            return self.reply("aborted") | self._aborted_extras
         error = self._interruption
         return LlmuxdError(error.code, error.message, **error.details, text=self.progress.text)
 
-    def _on_done(self, task: "asyncio.Future[Result]") -> None:
-        if task.cancelled():
-            self._finish(self._interrupted_answer())
-        else:
-            super()._on_done(task)
-
-    def _finish(self, answer: Answer) -> None:
+    def _release(self, answer: Answer) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self._withdraw_announcement()
+        self._announce(False)
         self._cancel_jobs()
         self.charge.resize(0)
-        if self.begun:
-            done = TurnState.ABORTED if self._interrupted else TurnState.COMPLETED
-            self.states.move(TurnState.ERROR if isinstance(answer, LlmuxdError) else done)
-        super()._finish(answer)
+        done = TurnState.ABORTED if self.is_interrupted else TurnState.COMPLETED
+        self.move(TurnState.ERROR if isinstance(answer, LlmuxdError) else done)
+        self._host.leave(self, answer)
+        super()._release(answer)
 
 
 class JobListener(Listener):
@@ -201,12 +226,12 @@ class JobListener(Listener):
     def on_admitted(self) -> None:
         if self.turn.moments.admitted is None:
             self.turn.moments.admitted = self.turn.clock()
-            self.turn.states.move(TurnState.STARTING)
+            self.turn.move(TurnState.STARTING)
 
     def on_restored(self) -> None:
         if self.turn.moments.restored is None:
             self.turn.moments.restored = self.turn.clock()
-            self.turn.states.move(TurnState.RUNNING)
+            self.turn.move(TurnState.RUNNING)
 
     def on_progress(self, done: int, total: int) -> None:
         self.turn.notify("progress", done=done, total=total)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from llmuxd.daemon.common.tokens import Tokens
 from llmuxd.daemon.conversation.prompter import Prompter
 from llmuxd.daemon.storage.history import History, Message
-from llmuxd.daemon.storage.transcripts import Settings
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 # Text that was tokenized before is rendered again only in part, and its tokens are cached.
@@ -110,15 +109,3 @@ class Window:
         starts = history.turn_starts()
         cut = starts[turns] if turns < len(starts) else len(history.messages)
         return self.prompter.start(history.preamble, history.messages[cut:], history.first + cut)
-
-
-@dataclass(frozen=True)
-class Windows:
-    prompter: Prompter
-    context: int
-    history_bytes: int
-
-    def of(self, settings: Settings) -> Window:
-        # A stored session may come from a run with a larger context.
-        tokens = min(settings.window or self.context, self.context)
-        return Window(self.prompter, tokens, self.history_bytes, may_drop=settings.on_overflow != "error")

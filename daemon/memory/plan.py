@@ -1,16 +1,18 @@
-"""Divides the memory budget before anything large is allocated."""
+"""Divides the memory budget before anything large is allocated: the daemon's part, and each model's lease."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from llmuxd.daemon.common.errors import StartupError
-from llmuxd.daemon.runtime.kv.arena import slot_bytes
-from llmuxd.daemon.runtime.kv.disk import MAX_BLOCKS
+from llmuxd.daemon.memory.allocator import whole_pages
 from llmuxd.protocol.limits import KIB, MIB, Limits
 
 DEFAULT_POOL_TOKENS = 8192
 ROOMY_POOL_TOKENS = 2048
-POOL_STEP = 256  # the engine rounds its cache up to this
+CRAMPED_POOL_TOKENS = 1024
 MIN_POOL_TOKENS = 512
+POOL_STEP = 256  # the engine rounds its cache up to this
+MAX_STORED_BLOCKS = 4096  # bounds the disk index's own memory
 
 _STAGING_BYTES = 6 * MIB
 # What a block's saved state adds to its K and V rows: a header for each layer, and a position for each cell.
@@ -27,30 +29,45 @@ _INDEX_BLOCK_BYTES = 600
 _SAMPLER_TOKEN_BYTES = 28  # the candidate array and the token index
 _CONNECTION_BYTES = 12 * KIB
 _SESSION_BYTES = 2 * KIB  # with no history loaded
-_REHEARSAL_ERROR = 6 * MIB  # a real load takes a few MiB more than its rehearsal
+_MEASURING_ERROR = 2 * MIB  # between two starts
+
+_PROGRAM, _WEIGHTS, _COMPUTE, _POOL, _STAGING, _BUFFERS, _WORKING = _ROWS = (
+    "program and vocabulary",
+    "weights",
+    "compute and output",
+    "KV pool",
+    "KV staging",
+    "histories and sockets",
+    "working space",
+)
+
+
+class DoesNotFitError(StartupError):
+    """A model needs more than the budget has."""
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What is fixed by the model and the options, in bytes."""
+    """What is fixed by a model and the options, in bytes."""
 
-    program: int  # the interpreter, the libraries and the vocabulary
-    weights: int
-    compute: int
-    compute_per_token: int  # the attention mask grows with the pool
-    recurrent_state: int
-    token: int  # KV for one token
-    vocab_size: int
-    block_tokens: int
-    uses_disk: bool
+    vocabulary: int
+    weights: int = 0
+    compute: int = 0
+    compute_per_token: int = 0  # the attention mask grows with the pool
+    recurrent_state: int = 0
+    token: int = 0  # KV for one token
+    vocab_size: int = 0
+    block_tokens: int = 0
+    uses_disk: bool = False
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
-    budget: int
+class Lease:
+    """One model's part of the budget: its tokenizer, then its weights, then a context with a pool."""
+
     needs: Needs
-    limits: Limits
-    pool_tokens: int
+    pool_tokens: int = 0
+    has_weights: bool = True
 
     @property
     def block_bytes(self) -> int:
@@ -59,57 +76,89 @@ class MemoryPlan:
     @property
     def staging_slots(self) -> int:
         share = min(_STAGING_BYTES, self.pool_tokens * self.needs.token // 12)
-        return min(16, max(3, share // slot_bytes(self.block_bytes))) if self.needs.uses_disk else 0
+        return min(16, max(3, share // whole_pages(self.block_bytes))) if self.needs.uses_disk else 0
 
     @property
     def rows(self) -> dict[str, int]:
-        needs, limits = self.needs, self.limits
+        needs = self.needs
+        rows = {_PROGRAM: needs.vocabulary, _WEIGHTS: needs.weights * self.has_weights}
+        if self.pool_tokens:
+            rows[_COMPUTE] = needs.compute + self.pool_tokens * needs.compute_per_token
+            rows[_POOL] = self.pool_tokens * needs.token + needs.recurrent_state
+            rows[_STAGING] = self.staging_slots * whole_pages(self.block_bytes)
+            rows[_WORKING] = _SAMPLER_TOKEN_BYTES * needs.vocab_size
+        return rows
+
+    @property
+    def total(self) -> int:
+        return sum(self.rows.values())
+
+    def with_pool(self, tokens: int) -> "Lease":
+        return replace(self, pool_tokens=tokens)
+
+    def grown(self, room: int, most_tokens: int) -> "Lease":
+        """With the largest pool that fits in `room`, or else as it is."""
+        larger = map(self.with_pool, range(most_tokens, self.pool_tokens, -POOL_STEP))
+        return next((lease for lease in larger if lease.total <= room), self)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    budget: int
+    program: int  # the interpreter and the libraries
+    limits: Limits
+    leases: tuple[Lease, ...] = ()
+
+    def with_leases(self, *leases: Lease) -> "MemoryPlan":
+        return replace(self, leases=leases)
+
+    @property
+    def rows(self) -> dict[str, int]:
+        limits = self.limits
         sessions = limits.sessions + limits.stored_names
-        bookkeeping = _CONNECTION_BYTES * limits.connections + _SESSION_BYTES * sessions
-        working = (
+        rows = Counter(dict.fromkeys(_ROWS, 0))
+        rows[_PROGRAM] = self.program
+        rows[_BUFFERS] = (
+            limits.buffer_bytes + _CONNECTION_BYTES * limits.connections + _SESSION_BYTES * sessions
+        )
+        rows[_WORKING] = (
             _WORKING_BYTES
             + GRAMMAR_CACHE_BYTES
             + BLANK_HISTORIES * BLANK_HISTORY_BYTES
-            + _SAMPLER_TOKEN_BYTES * needs.vocab_size
             + (_DECODED_GROWTH + 1) * limits.message_bytes  # one being decoded, and one in the spare room
-            + (_INDEX_BLOCK_BYTES * MAX_BLOCKS if needs.uses_disk else 0)
+            + (_INDEX_BLOCK_BYTES * MAX_STORED_BLOCKS if limits.kv_disk_bytes else 0)
         )
-        return {
-            "program and vocabulary": needs.program,
-            "weights": needs.weights,
-            "compute and output": needs.compute + self.pool_tokens * needs.compute_per_token,
-            "KV pool": self.pool_tokens * needs.token + needs.recurrent_state,
-            "KV staging": self.staging_slots * slot_bytes(self.block_bytes),
-            "histories and sockets": limits.buffer_bytes + bookkeeping,
-            "working space": working,
-        }
+        for lease in self.leases:
+            rows.update(lease.rows)
+        return dict(rows)
 
     @property
     def total(self) -> int:
         return sum(self.rows.values())
 
     @property
-    def fits(self) -> bool:
-        return self.total <= self.budget
+    def room(self) -> int:
+        """What is left for leases."""
+        return self.budget - self.total
 
     def table(self) -> list[str]:
         rows = self.rows | {"total": self.total, "budget": self.budget}
         return [f"  {name:<24}{size / MIB:8.1f} MiB" for name, size in rows.items()]
 
-    def refusal(self, what_else_fits: str) -> StartupError:
+    def require_fit(self, advice: str = "") -> None:
+        """For a plan with one model."""
+        if self.room >= 0:
+            return
+        (lease,) = self.leases
         terms = " + ".join(f"{size / MIB:.0f} {name}" for name, size in self.rows.items() if size)
-        return StartupError(
-            f"the model does not fit in {self.budget / MIB:.0f} MiB. "
-            f"With {self.pool_tokens} tokens of KV it needs {terms} = {self.total / MIB:.0f} MiB. "
-            f"It would fit with --memory {(self.total + _REHEARSAL_ERROR) // MIB}M; {what_else_fits}"
+        most_weights = self.room + lease.needs.weights
+        other = (
+            f"so would a model file of up to {most_weights // MIB} MiB"
+            if most_weights > MIB
+            else "no model fits in this budget"
         )
-
-
-def largest_plan(
-    budget: int, needs: Needs, limits: Limits, least_tokens: int, most_tokens: int
-) -> MemoryPlan:
-    """The plan with the largest pool that fits, or else the one with the smallest that is allowed."""
-    for tokens in range(most_tokens, least_tokens, -POOL_STEP):
-        if (plan := MemoryPlan(budget, needs, limits, tokens)).fits:
-            return plan
-    return MemoryPlan(budget, needs, limits, least_tokens)
+        raise DoesNotFitError(
+            f"the model does not fit in {self.budget / MIB:.0f} MiB. "
+            f"With {lease.pool_tokens} tokens of KV it needs {terms} = {self.total / MIB:.0f} MiB. "
+            f"It would fit with --memory {(self.total + _MEASURING_ERROR) // MIB}M; {other}{advice}"
+        )

@@ -1,11 +1,10 @@
-"""Decides how far to degrade under heat, memory pressure or missed first-text times."""
+"""Decides how far to degrade under heat or missed first-text times."""
 
 from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
 
 from llmuxd.board.survey import Strain
-from llmuxd.protocol.limits import MIB
 
 MAX_LEVEL = 3
 LOW_SCORE = 40
@@ -17,10 +16,6 @@ RAISE_AFTER_S = 10.0
 DEFAULT_TRIP_C = 85.0
 HOT_MARGIN_C = 5.0
 COOL_MARGIN_C = 10.0
-
-HIGH_PRESSURE_PERCENT = 10.0
-SCARCE_SHARE = 0.04
-MAX_SCARCE_BYTES = 32 * MIB
 
 JUDGED_TURNS = 6
 MISSES_TO_DEGRADE = 3
@@ -53,7 +48,7 @@ class Governor:
 
     def update(self, strain: Strain) -> None:
         now = self._clock()
-        loads = {"heat": _heat(strain), "memory": _memory(strain), "latency": self._latency(now)}
+        loads = {"heat": _heat(strain), "latency": self._latency(now)}
         cause = max(loads, key=loads.__getitem__)
         if loads[cause] is Severity.OVER:
             self._degrade(now, cause)
@@ -94,15 +89,6 @@ def _heat(strain: Strain) -> Severity:
         return _load(over=strain.throttled, near=False)
     margin = (strain.trip_c or DEFAULT_TRIP_C) - strain.temperature_c
     return _load(over=strain.throttled or margin <= HOT_MARGIN_C, near=margin <= COOL_MARGIN_C)
-
-
-def _memory(strain: Strain) -> Severity:
-    scarce_bytes = min(strain.total_bytes * SCARCE_SHARE, MAX_SCARCE_BYTES)
-    pressure = strain.memory_pressure or 0.0
-    return _load(
-        over=pressure >= HIGH_PRESSURE_PERCENT or strain.available_bytes < scarce_bytes,
-        near=pressure >= HIGH_PRESSURE_PERCENT / 2 or strain.available_bytes < scarce_bytes * 1.5,
-    )
 
 
 def health_score(available_share: float, fragmentation: float, allocation_blocks: float, waiting: int) -> int:

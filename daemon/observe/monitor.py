@@ -8,8 +8,11 @@ from llmuxd.board.survey import Board
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.observe.governor import LOW_SCORE, Governor, health_score
 from llmuxd.daemon.observe.status_file import StatusFile
-from llmuxd.daemon.runtime.scheduler.driver import Driver
+from llmuxd.daemon.runtime.model_loader import ModelLoader
+from llmuxd.daemon.runtime.model_runtime import Shared
+from llmuxd.daemon.runtime.models import Models
 from llmuxd.daemon.runtime.scheduler.job import count_turns
+from llmuxd.daemon.runtime.scheduler.scheduler import Scheduler
 from llmuxd.protocol.status import Health
 
 log = logging.getLogger(__name__)
@@ -19,15 +22,26 @@ _PING_RETRY_SECONDS = 0.1
 
 
 class Monitor:
-    def __init__(self, driver: Driver, governor: Governor, events: EventLog, status_file: StatusFile) -> None:
-        self._driver = driver
+    def __init__(
+        self,
+        shared: Shared,
+        models: Models,
+        loader: ModelLoader,
+        governor: Governor,
+        events: EventLog,
+        status_file: StatusFile,
+        activity: asyncio.Event,
+    ) -> None:
+        self._driver, self._disk, self._counters = shared.driver, shared.disk, shared.counters
+        self._models = models
+        self._loader = loader
+        self._activity = activity
         self.governor = governor
         self._events = events
         self._status_file = status_file
         self.board = Board()
         self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
-        self._reported = ("ok", 0, False)
+        self._reported = ("ok", 0, False, False)
 
     def start(self) -> None:
         self.check()
@@ -43,45 +57,49 @@ class Monitor:
             min(interval, _PING_RETRY_SECONDS) if stalled else interval, self._ping, interval
         )
 
-    def watch(self) -> None:
-        """Checks again in a second. An idle, healthy daemon does not poll."""
-        if self._timer is None:
-            self._timer = self._loop.call_later(_CHECK_SECONDS, self._tick)
-
-    def _tick(self) -> None:
-        self._timer = None
-        self.check()
+    async def run(self) -> None:
+        """An idle, healthy daemon is not checked."""
+        while True:
+            await self._activity.wait()
+            await asyncio.sleep(_CHECK_SECONDS)
+            self._activity.clear()
+            self.check()
 
     def check(self) -> Health:
-        scheduler, governor = self._driver.scheduler, self.governor
-        pool, disk, room = scheduler.cache.pool, scheduler.cache.disk, scheduler.allocator
-        disk_stalled = bool(disk and disk.stalled)
+        disk, governor = self._disk, self.governor
+        disk_stalled, is_scarce = bool(disk and disk.stalled), self._loader.spare_bytes() < 0
         governor.update(self.board.strain())
-        score = health_score(
-            max(0, pool.unpromised_blocks) / pool.total_blocks,
-            pool.fragmentation,
-            room.prompt_allocation.percentiles()["p95_ms"] / 1000 / room.block_worth,
-            count_turns(scheduler.admission.waiting),
-        )
-        state = "stalled" if self._driver.stalled else "degraded" if governor.level or disk_stalled else "ok"
+        scores = {scheduler: self._score(scheduler) for scheduler in self._driver.schedulers}
+        is_degraded = governor.level or disk_stalled or is_scarce
+        state = "stalled" if self._driver.stalled else "degraded" if is_degraded else "ok"
         health: Health = {
             "state": state,
-            "score": 0 if state == "stalled" else score,
-            "cause": "disk" if disk_stalled else governor.cause,
+            "score": 0 if state == "stalled" else min(scores.values(), default=100),
+            "cause": "disk" if disk_stalled else "memory" if is_scarce else governor.cause,
         }
-        scheduler.pace.level = governor.level
-        scheduler.admission.defer_long_background = score < LOW_SCORE
+        for runtime in self._models.runtimes:
+            runtime.scheduler.pace.level = governor.level
+            runtime.scheduler.admission.defer_long_background = scores.get(runtime.scheduler, 100) < LOW_SCORE
         self._status_file.update(health, governor.level)
-        if (state, governor.level, disk_stalled) != self._reported:
-            self._reported = (state, governor.level, disk_stalled)
+        if (state, governor.level, disk_stalled, is_scarce) != self._reported:
+            self._reported = (state, governor.level, disk_stalled, is_scarce)
             self._report(health)
         if (
-            governor.level
+            is_degraded
             or self._driver.state != "idle"
             or (disk and (disk.reads.pending or disk.writes.pending))
         ):
-            self.watch()
+            self._activity.set()
         return health
+
+    def _score(self, scheduler: Scheduler) -> int:
+        pool = scheduler.cache.pool
+        return health_score(
+            max(0, pool.unpromised_blocks) / pool.total_blocks,
+            pool.fragmentation,
+            self._counters.prompt_allocation.percentiles()["p95_ms"] / 1000 / scheduler.allocator.block_worth,
+            count_turns(scheduler.admission.waiting),
+        )
 
     def _report(self, health: Health) -> None:
         level, is_bad = self.governor.level, health["state"] != "ok"

@@ -1,93 +1,144 @@
-"""Loads the model in the way that makes the most of the memory budget."""
+"""Rehearses a model's load, to find the way of holding it that makes the most of the memory budget."""
 
+import contextlib
 import gc
 import math
+import os
+import resource
+import signal
+import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmuxd.board.cpu import usable_cores
-from llmuxd.board.memory import default_budget, process_memory
+from llmuxd.board.memory import process_memory
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import Config, least_buffer_bytes
-from llmuxd.daemon.memory import plan as memory_plan
-from llmuxd.daemon.memory.allocator import on_huge_pages, return_free_pages
-from llmuxd.daemon.memory.plan import DEFAULT_POOL_TOKENS, POOL_STEP, ROOMY_POOL_TOKENS, MemoryPlan, Needs
+from llmuxd.daemon.memory.allocator import has_huge_pages, return_free_pages
+from llmuxd.daemon.memory.lending import kernel_can_borrow
+from llmuxd.daemon.memory.plan import (
+    CRAMPED_POOL_TOKENS,
+    DEFAULT_POOL_TOKENS,
+    MIN_POOL_TOKENS,
+    POOL_STEP,
+    ROOMY_POOL_TOKENS,
+    Lease,
+    MemoryPlan,
+    Needs,
+)
 from llmuxd.daemon.runtime.engine import probe
+from llmuxd.daemon.runtime.engine.binding import engine_version
 from llmuxd.daemon.runtime.engine.context import Context, ContextShape
 from llmuxd.daemon.runtime.engine.model import Model, fingerprint
 from llmuxd.daemon.runtime.engine.template import ChatTemplate
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
-from llmuxd.daemon.storage.model_store import default_model
+from llmuxd.daemon.runtime.engine.weights import Locations, Weights, locate_tensors
+from llmuxd.daemon.runtime.kv.spans import digest
+from llmuxd.daemon.storage.model_file import ModelFile, shards
 from llmuxd.protocol.limits import MIB
 
 _MAX_DEFAULT_THREADS = 8
 _MAX_POOL_TOKENS = 32_768  # beyond this, the engine's scans of its cells begin to cost
 _SEQUENCE_SHARE = 0.02  # of the budget, for the two logit rows that each engine sequence takes
-_CRAMPED_POOL_TOKENS = 1024
 _Q8_0_SHARE = 17 / 32  # of the size of F16
+# A vocabulary takes between these for each token. The most is also its peak while it is being read.
+_LEAST_TOKEN_BYTES, _MOST_TOKEN_BYTES = 240, 480
+_ENGINE_CODE_BYTES = MIB  # the kernels, which a rehearsal does not run
+_TRIAL_SECONDS = 120
+
+
+def most_threads(config: Config) -> int:
+    return config.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
+
+
+def rehearsal_lease(vocab_size: int) -> Lease:
+    return Lease(Needs(vocabulary=vocab_size * _MOST_TOKEN_BYTES + 4 * MIB), has_weights=False)
 
 
 @dataclass(frozen=True)
-class Loaded:
-    name: str
+class Blueprint:
+    """All that is known of a model once it has been rehearsed. It holds while it is unloaded too."""
+
+    file: ModelFile
     model: Model
-    context: Context
-    shape: ContextShape
     vocabulary: Vocabulary
     template: ChatTemplate
-    plan: MemoryPlan
+    plan: MemoryPlan  # with this model alone
+    shape: ContextShape
     window: int
-    fingerprint: bytes
-    kv_alignment: int
+    least_pool_tokens: int
+    repack: bool
+    locations: Locations = field(default_factory=dict)
+    fingerprint: bytes = b""  # of its files
+    kv_fingerprint: bytes = b""
+
+    @property
+    def lease(self) -> Lease:
+        return self.plan.leases[0]
+
+    @property
+    def is_mapped(self) -> bool:
+        """Mapped weights are always the kernel's to take, but can be neither repacked nor on huge pages."""
+        return not (self.repack or (kernel_can_borrow() and has_huge_pages()))
+
+    def load_weights(self) -> Weights:
+        self.model.load(repack=self.repack, mapped=self.is_mapped)
+        return_free_pages()
+        return Weights(self.model, shards(self.file.path), self.locations, self.is_mapped)
 
 
-def load(config: Config) -> Loaded:
-    path = config.model or default_model()
-    if path is None:
-        raise StartupError("there is no model: run `llmuxctl pull` to fetch one, or give --model FILE")
-    budget = config.memory or default_budget()
-    shape, needs, repack = _rehearse(path, config, budget)
-    with ThreadPoolExecutor(1) as hasher, on_huge_pages():
-        identity = hasher.submit(fingerprint, path)
-        model = Model(path, repack=repack)
-    vocabulary = Vocabulary(model)
-    template = ChatTemplate(_template_source(config, model), vocabulary.bos_text, vocabulary.eos_text)
-    alignment = math.gcd(4096, *probe.kv_addresses(model, shape).values())
+def rehearse(
+    file: ModelFile, config: Config, base: MemoryPlan, meanwhile: Callable[[Blueprint], None] | None = None
+) -> Blueprint:
+    """Leaves the model open as a tokenizer. `meanwhile` runs while its files are still being hashed.
+
+    A `base` with no `program` is start-up's: the program is then measured, and the limits may still change.
+    """
+    with contextlib.ExitStack() as on_failure, ThreadPoolExecutor(1) as hasher:
+        locations = locate_tensors(shards(file.path))
+        before = _settled_size()
+        model = Model(file.path, dry_run=True)
+        on_failure.callback(model.close)
+        blueprint = replace(_design(file, model, config, base, before), locations=locations)
+        identity = hasher.submit(fingerprint, file.path)
+        layout = f"{blueprint.shape.kv_type} {config.block_tokens} {engine_version()}"
+        layout += model.kv_variant(blueprint.shape.cells)
+        if meanwhile:
+            meanwhile(blueprint)
+        content = identity.result()
+        on_failure.pop_all()
+    return replace(blueprint, fingerprint=content, kv_fingerprint=digest(content + layout.encode()))
+
+
+def _settled_size() -> int:
     gc.collect()
     return_free_pages()
-    # The rehearsal's estimates of the program and the weights can now be replaced by what they took.
-    needs = replace(needs, weights=model.weight_bytes, program=process_memory()[0] - model.weight_bytes)
-    plan = _require_fit(config, _plan(config, budget, needs))
-    if config.memory is None:
-        plan = replace(plan, budget=plan.total)
-    shape = replace(shape, cells=plan.pool_tokens)
-    window = config.context or min(
-        model.trained_context or DEFAULT_POOL_TOKENS, plan.pool_tokens, DEFAULT_POOL_TOKENS
-    )
-    with on_huge_pages():
-        context = Context(model, shape)
-    return Loaded(
-        path.stem, model, context, shape, vocabulary, template, plan, window, identity.result(), alignment
-    )
+    return process_memory()[0]
 
 
-def _rehearse(path: Path, config: Config, budget: int) -> tuple[ContextShape, Needs, bool]:
-    """Chooses the context's shape and whether to repack, without allocating weights or KV."""
-    model = probe.dry_run_model(path)
-    if config.context and model.trained_context and config.context > model.trained_context:
-        raise StartupError(
-            f"context is {config.context}, but the model was trained for {model.trained_context} tokens"
-        )
-    sequences = min(64, max(10, int(min(budget, 512 * MIB) * _SEQUENCE_SHARE) // (8 * model.vocab_size)))
-    threads = config.threads or min(usable_cores(), _MAX_DEFAULT_THREADS)
+def _design(file: ModelFile, model: Model, config: Config, base: MemoryPlan, size_before: int) -> Blueprint:
+    trained, is_paged = model.trained_context, model.policy.is_paged
+    is_first = not base.program
+    if is_first and config.context and trained and config.context > trained:
+        raise StartupError(f"context is {config.context}, but the model was trained for {trained} tokens")
+    sequences = min(64, max(10, int(min(base.budget, 512 * MIB) * _SEQUENCE_SHARE) // (8 * model.vocab_size)))
     kv_type = "f16" if config.kv_type == "auto" else config.kv_type
-    shape = ContextShape(POOL_STEP, sequences if model.can_cut else min(sequences, 12), kv_type, threads)
+    shape = ContextShape(
+        POOL_STEP, sequences if is_paged else min(sequences, 12), kv_type, most_threads(config)
+    )
     footprint = probe.measure_footprint(model, shape)
-    return_free_pages()
-    program = process_memory()[0]
+    vocabulary = Vocabulary(model)
+    template = ChatTemplate(_template_source(config, model), vocabulary.bos_text, vocabulary.eos_text)
+    size = _settled_size()
+    # Other work may take or free memory during the measurement.
+    vocabulary_bytes = min(
+        max(size - size_before, _LEAST_TOKEN_BYTES * model.vocab_size),
+        rehearsal_lease(model.vocab_size).total,
+    )
     needs = Needs(
-        program=program,
+        vocabulary=vocabulary_bytes,
         weights=footprint.weight_bytes,
         compute=footprint.compute_bytes + footprint.output_bytes,
         compute_per_token=footprint.compute_token_bytes,
@@ -95,59 +146,63 @@ def _rehearse(path: Path, config: Config, budget: int) -> tuple[ContextShape, Ne
         token=footprint.token_bytes,
         vocab_size=model.vocab_size,
         block_tokens=config.block_tokens,
-        uses_disk=model.can_cut and config.limits.kv_disk_bytes > 0,
+        uses_disk=is_paged and config.limits.kv_disk_bytes > 0,
     )
-    model.close()
-    return_free_pages()
+    if is_first:
+        base = replace(base, program=size - vocabulary_bytes + _ENGINE_CODE_BYTES)
+    planner = _Planner(config, base, is_first)
+    plan = planner.plan(needs)
     # Q8_0 KV reads prompts a third slower, so it is only for when F16 leaves a cramped pool.
-    plan = _plan(config, budget, needs)
-    is_cramped = not plan.fits or plan.pool_tokens < min(_CRAMPED_POOL_TOKENS, _pool_bounds(config)[1])
-    if config.kv_type == "auto" and is_cramped:
+    if config.kv_type == "auto" and not planner.gives(plan, CRAMPED_POOL_TOKENS):
         shape, needs = (
             replace(shape, kv_type="q8_0"),
             replace(needs, token=math.ceil(needs.token * _Q8_0_SHARE)),
         )
-    plan = _require_fit(config, _plan(config, budget, needs))
+        plan = planner.plan(needs)
+    plan.require_fit(", or a smaller --context" if is_first and config.context else "")
+    repacked = planner.plan(replace(needs, weights=needs.weights + footprint.repack_bytes))
     # While a tensor is repacked it is held twice, in memory that the pool and buffers will later take.
-    repacked = _plan(config, budget, replace(needs, weights=needs.weights + footprint.repack_bytes))
-    loading_peak = program + needs.weights + 2 * footprint.repack_bytes
+    peak = base.program + needs.vocabulary + needs.weights + 2 * footprint.repack_bytes
     repack = (
-        repacked.fits
-        and repacked.pool_tokens >= min(plan.pool_tokens, ROOMY_POOL_TOKENS)
-        and loading_peak < budget
+        footprint.repack_bytes > 0
+        and kernel_can_borrow()
+        and planner.gives(repacked, min(plan.leases[0].pool_tokens, ROOMY_POOL_TOKENS))
+        and peak < base.budget
     )
-    return shape, needs, repack
-
-
-def _pool_bounds(config: Config) -> tuple[int, int]:
-    most = config.kv_tokens or (_MAX_POOL_TOKENS if config.memory else DEFAULT_POOL_TOKENS)
-    most -= most % POOL_STEP
-    least = config.context or min(memory_plan.MIN_POOL_TOKENS, most)
-    least += -least % POOL_STEP
-    return least, max(least, most)
-
-
-def _plan(config: Config, budget: int, needs: Needs) -> MemoryPlan:
-    """On a tight budget the default allowance for buffers gives way, down to its least, for a usable pool."""
-    least, most = _pool_bounds(config)
-    limits = config.limits
-    while True:
-        plan = memory_plan.largest_plan(budget, needs, limits, least, most)
-        smaller = limits.buffer_bytes - 2 * MIB
-        is_enough = plan.fits and plan.pool_tokens >= min(most, ROOMY_POOL_TOKENS)
-        if is_enough or "buffer_bytes" in config.given or smaller < least_buffer_bytes(limits):
-            return plan
-        limits = replace(limits, buffer_bytes=smaller)
-
-
-def _require_fit(config: Config, plan: MemoryPlan) -> MemoryPlan:
-    if plan.fits:
-        return plan
-    room = plan.budget - plan.total + plan.needs.weights
-    other = (
-        f"so would a model file of up to {room // MIB} MiB" if room > MIB else "no model fits in this budget"
+    plan = repacked if repack else plan
+    cells = plan.leases[0].pool_tokens
+    window = min(config.context or DEFAULT_POOL_TOKENS, trained or config.context or cells, cells)
+    # LongRoPE's KV depends on the size of the pool, so that pool must stay as it is.
+    least = min(CRAMPED_POOL_TOKENS, cells)
+    least = least if model.kv_variant(least) == model.kv_variant(cells) else cells
+    return Blueprint(
+        file, model, vocabulary, template, plan, replace(shape, cells=cells), window, least, repack
     )
-    raise plan.refusal(other + (", or a smaller --context" if config.context else ""))
+
+
+class _Planner:
+    def __init__(self, config: Config, base: MemoryPlan, is_first: bool) -> None:
+        self._base = base
+        self._may_shrink_buffers = is_first and "buffer_bytes" not in config.given
+        most = config.kv_tokens or (_MAX_POOL_TOKENS if config.memory else DEFAULT_POOL_TOKENS)
+        most -= most % POOL_STEP
+        context = (config.context or 0) + -(config.context or 0) % POOL_STEP
+        self._least = context if context and is_first else min(MIN_POOL_TOKENS, most)
+        self._most = max(context, most)
+
+    def gives(self, plan: MemoryPlan, pool_tokens: int) -> bool:
+        return plan.room >= 0 and plan.leases[0].pool_tokens >= min(pool_tokens, self._most)
+
+    def plan(self, needs: Needs) -> MemoryPlan:
+        """On a tight budget the default for buffers gives way, down to its least, for a usable pool."""
+        base = self._base
+        while True:
+            plan = base.with_leases(Lease(needs, self._least).grown(base.room, self._most))
+            smaller = base.limits.buffer_bytes - 2 * MIB
+            can_shrink = self._may_shrink_buffers and smaller >= least_buffer_bytes(base.limits)
+            if self.gives(plan, ROOMY_POOL_TOKENS) or not can_shrink:
+                return plan
+            base = replace(base, limits=replace(base.limits, buffer_bytes=smaller))
 
 
 def _template_source(config: Config, model: Model) -> str | None:
@@ -157,3 +212,22 @@ def _template_source(config: Config, model: Model) -> str | None:
         return config.chat_template.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"cannot read the chat template {config.chat_template}: {error}") from None
+
+
+def require_survivable(path: Path) -> None:
+    """Rehearses in a child first. On some damaged files the engine ends its process, which serves others."""
+    with warnings.catch_warnings():
+        # Python warns of forking beside threads. The child takes no lock but malloc's, which fork resets.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        child = os.fork()
+    if not child:
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.alarm(_TRIAL_SECONDS)
+            os.closerange(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+            Context(Model(path, dry_run=True), ContextShape(POOL_STEP, 2, "f16", 1))
+        finally:
+            os._exit(0)
+    if os.WIFSIGNALED(status := os.waitpid(child, 0)[1]):
+        cause = signal.strsignal(os.WTERMSIG(status))
+        raise StartupError(f"cannot load the model {path}, which may be damaged: the engine failed ({cause})")

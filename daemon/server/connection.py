@@ -6,18 +6,21 @@ import os
 import select
 import socket
 import struct
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
+from llmuxd.daemon.common.errors import as_error
+from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.common.origin import Client
-from llmuxd.daemon.conversation.operation import Answer, Caller, as_error
+from llmuxd.daemon.conversation.operation import Answer, Caller
 from llmuxd.daemon.conversation.turn import Turn
-from llmuxd.daemon.memory.buffers import Use
+from llmuxd.daemon.memory.buffers import BufferBudget, Use
+from llmuxd.daemon.memory.shares import Charge
+from llmuxd.daemon.server.dispatch import Dispatcher
+from llmuxd.daemon.server.input_queue import InputQueue
 from llmuxd.protocol import codec
 from llmuxd.protocol.errors import Code, LlmuxdError
-from llmuxd.protocol.limits import KIB
-
-if TYPE_CHECKING:
-    from llmuxd.daemon.server.server import Server
+from llmuxd.protocol.limits import KIB, Limits
 
 READ_BYTES = 4096
 LARGE_READ_BYTES = 65_536
@@ -30,14 +33,33 @@ _OVERDRAFTS = dict.fromkeys(("session.history", "tokenize"), 0) | dict.fromkeys(
 )
 
 
+class Host(Protocol):
+    """What a connection needs of the server that accepted it."""
+
+    limits: Limits
+    budget: BufferBudget
+    dispatcher: Dispatcher
+    events: EventLog
+    connections: "dict[Connection, Charge]"
+    read_buffer: memoryview
+    input_queue: InputQueue
+    on_departure: Callable[[Caller], None]
+
+    def admit(self, connection: "Connection") -> None: ...
+
+    def end_probation(self, connection: "Connection", request: codec.Request | None) -> None: ...
+
+    def forget(self, connection: "Connection") -> None: ...
+
+
 class Connection(Caller, asyncio.BufferedProtocol):
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Host) -> None:
         super().__init__(uid=-1, pid=0, is_operator=False)
         self._server = server
         self._limits = server.limits
         self._decoder = codec.Decoder(self._limits.message_bytes)
         self._written = 0
-        self._is_overdrawn = False
+        self.is_overdrawn = False
         self._input_timer: asyncio.TimerHandle | None = None
         self._output_timer: asyncio.TimerHandle | None = None
         self._ending_timer: asyncio.TimerHandle | None = None
@@ -88,8 +110,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
 
     def _leave(self) -> None:
         self.departed = True
-        # Waiting turns first, or each one's end would start the next.
-        for turn in sorted(self._turns(), key=lambda turn: turn.begun):
+        for turn in self._turns():
             turn.abort()
         self._server.on_departure(self)
 
@@ -200,14 +221,14 @@ class Connection(Caller, asyncio.BufferedProtocol):
                 data = codec.encode_response(request_id, answer)
                 if overdraft is not None and len(data) > READ_BYTES + self._output_room(overdraft):
                     size = self._output.size + len(data)
-                    answer = self._server.dispatcher.desk.out_of_buffers(self._output, size, Use.OUTPUT)
+                    answer = self._server.dispatcher.turns.out_of_buffers(self._output, size, Use.OUTPUT)
             if isinstance(answer, LlmuxdError):
                 data = codec.encode_error(request_id, answer)
         except (ValueError, OverflowError, TypeError) as error:
             data = codec.encode_error(request_id, as_error(error))
         self._send(data)
         if overdraft and self._output.size and not self._output.room:
-            self._is_overdrawn = True
+            self.is_overdrawn = True
 
     def _output_room(self, overdraft: int) -> int:
         budget, room = self._server.budget, self._output.room
@@ -216,7 +237,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
             return max(0, min(room, budget.limit // 4 - self._output.size))
         # One overdraft at a time for a process, or it could take the reserves with them.
         if not overdraft or any(
-            other.client == self.client and other._is_overdrawn for other in self._server.connections
+            other.client == self.client and other.is_overdrawn for other in self._server.connections
         ):
             return room
         return max(room, min(overdraft, budget.limit + overdraft - budget.used))
@@ -251,7 +272,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
             self._output_timer = self._after_timeout(functools.partial(self._watch_output, read))
 
     def resume_writing(self) -> None:
-        self._is_overdrawn = False
+        self.is_overdrawn = False
         self._output.resize(0)
         if self._output_timer:
             self._output_timer.cancel()

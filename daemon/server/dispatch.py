@@ -1,15 +1,18 @@
 """Takes a request to its handler, and its one answer back."""
 
+import asyncio
+import functools
 from collections.abc import Callable
 
+from llmuxd.daemon.common.errors import as_error
 from llmuxd.daemon.common.events import EventLog
-from llmuxd.daemon.conversation.operation import Answer, Caller, Operation, as_error
+from llmuxd.daemon.conversation.operation import Answer, Caller, Operation, Params
 from llmuxd.daemon.conversation.registry import Registry
-from llmuxd.daemon.conversation.services import Handler
 from llmuxd.daemon.conversation.turn_queue import OPERATION_BYTES, TurnQueue
 from llmuxd.daemon.memory.shares import Charge
 from llmuxd.daemon.memory.weight import weigh
-from llmuxd.daemon.server.params import Params, check_params
+from llmuxd.daemon.server.methods import Handler
+from llmuxd.daemon.server.params import check_params
 from llmuxd.daemon.server.signatures import Signature
 from llmuxd.protocol.errors import Code, LlmuxdError
 
@@ -19,12 +22,17 @@ _ALWAYS_SERVED = {
     "status",
     "metrics",
     "diagnostics",
+    "models",
+    "sleep",
     "cancel",
     "session.abort",
     "session.close",
     "session.info",
     "session.list",
 }
+# These wait, so only a few on each connection are.
+_ANSWERED_LATER = {"models", "sleep"}
+_FEW = 4
 
 
 class Dispatcher:
@@ -33,22 +41,30 @@ class Dispatcher:
         signatures: dict[str, Signature],
         handlers: dict[str, Handler],
         registry: Registry,
-        desk: TurnQueue,
+        turns: TurnQueue,
         events: EventLog,
     ) -> None:
         self._signatures = signatures
         self._handlers = handlers
         self.registry = registry
-        self.desk = desk
+        self.turns = turns
         self._events = events
-        self.operations: set[Operation] = set()
-        self.refusal: LlmuxdError | None = None  # set at shutdown
+        self._operations: set[Operation] = set()
+        self._refusal: LlmuxdError | None = None
+
+    async def stop(self, refusal: LlmuxdError) -> None:
+        """Refuses every request from now on, and returns once those under way are answered."""
+        self._refusal = refusal
+        for operation in self._operations:
+            operation.refuse(refusal)
+        if self._operations:
+            await asyncio.wait([operation.task for operation in self._operations])
 
     def dispatch(
         self, caller: Caller, method: str, params: Params, weight: int, respond: Callable[[Answer], None]
     ) -> None:
         """`weight` is the most memory that `params` can take. It is charged until the answer."""
-        charge = self.desk.charge(self.registry.origin(caller, params))
+        charge = self.turns.charge(self.registry.origin(caller, params))
         # The bound takes every character for four bytes, which matters only in a long request.
         size = OPERATION_BYTES + (weight if weight <= OPERATION_BYTES else weigh(params))
 
@@ -61,10 +77,10 @@ class Dispatcher:
                 )
             respond(answer)
 
-        def on_finish(operation: Operation) -> None:
-            self.operations.remove(operation)
-            assert operation.answer is not None
-            finish(operation.answer)
+        def on_done(operation: Operation, task: "asyncio.Future[Answer]") -> None:
+            self._operations.remove(operation)
+            caller.operations.remove(operation)
+            finish(task.result())
 
         try:
             result = self._call(caller, method, params, charge, size)
@@ -73,21 +89,22 @@ class Dispatcher:
             return
         if isinstance(result, Operation):
             charge.resize(size)
-            self.operations.add(result)
-            result.on_finish.append(on_finish)
+            self._operations.add(result)
+            caller.operations.add(result)
+            result.task.add_done_callback(functools.partial(on_done, result))
         else:
             finish(result)
 
     def _call(
         self, caller: Caller, method: str, params: Params, charge: Charge, size: int
     ) -> Answer | Operation:
-        if self.refusal:
-            return self.refusal
+        if self._refusal:
+            return self._refusal
         signature = self._signatures.get(method)
         if signature is None:
             message = f"there is no method {method[:64]!r}; the methods are {', '.join(self._signatures)}"
             raise LlmuxdError(Code.UNKNOWN_METHOD, message)
         checked = check_params(params, *signature)
-        if method not in _ALWAYS_SERVED:
-            self.desk.hold(charge, size)
+        if method not in _ALWAYS_SERVED or (method in _ANSWERED_LATER and len(caller.operations) > _FEW):
+            self.turns.hold(charge, size)
         return self._handlers[method](caller, checked)

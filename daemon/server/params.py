@@ -4,17 +4,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from llmuxd.daemon.common.errors import invalid
+from llmuxd.daemon.conversation.operation import Params
 from llmuxd.protocol.errors import Code, LlmuxdError
 
-Params = dict[str, Any]
 Check = Callable[[str, Any], Any]
 
 _INT64 = 2**63
 _LARGEST_EXACT_FLOAT = 2**53
-
-
-def invalid(name: str, problem: str, **details: Any) -> LlmuxdError:
-    return LlmuxdError(Code.INVALID_REQUEST, f"{name} {problem}", parameter=name, **details)
 
 
 def check_params(

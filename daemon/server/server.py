@@ -28,6 +28,7 @@ class Server:
         self,
         limits: Limits,
         places: Shares,
+        connections: dict[Connection, Charge],
         budget: BufferBudget,
         dispatcher: Dispatcher,
         events: EventLog,
@@ -40,7 +41,7 @@ class Server:
         self.on_departure = on_departure
         self._places = places
         # Each with its place among the apps' connections, which is empty while it has one of llmuxctl's.
-        self.connections: dict[Connection, Charge] = {}
+        self.connections = connections
         # One for all: it is emptied before the loop reads again.
         self.read_buffer = memoryview(bytearray(LARGE_READ_BYTES))
         self.input_queue = InputQueue()

@@ -3,7 +3,9 @@
 import json
 from typing import Any, NamedTuple
 
+from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import PRIORITIES
+from llmuxd.daemon.conversation.operation import Params
 from llmuxd.daemon.server import params as p
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import Limits
@@ -20,7 +22,7 @@ class Signature(NamedTuple):
 
 
 def _json_map(most_bytes: int) -> p.Check:
-    def check(name: str, value: Any) -> p.Params:
+    def check(name: str, value: Any) -> Params:
         try:
             size = len(
                 json.dumps(
@@ -28,7 +30,7 @@ def _json_map(most_bytes: int) -> p.Check:
                 ).encode()
             )
         except (TypeError, ValueError):
-            raise p.invalid(name, "must hold only JSON values: no bin, and no NaN or infinity") from None
+            raise invalid(name, "must hold only JSON values: no bin, and no NaN or infinity") from None
         if size > most_bytes:
             message = f"{name} is {size} bytes of JSON, over the limit of {most_bytes}"
             raise LlmuxdError(Code.TOO_LARGE, message, parameter=name, asked=size, limit=most_bytes)
@@ -51,7 +53,7 @@ def _tool_choice(name: str, value: Any) -> Any:
     return p.record({"names": p.list_of(tool, 1, _MAX_TOOLS), "required": p.boolean}, ("names",))(name, value)
 
 
-def signatures(limits: Limits, context: int) -> dict[str, Signature]:
+def signatures(limits: Limits) -> dict[str, Signature]:
     text = p.text(limits.history_bytes)
     prompt = p.text(limits.history_bytes, may_be_empty=False)
     schema = _json_map(limits.schema_bytes)
@@ -90,13 +92,14 @@ def signatures(limits: Limits, context: int) -> dict[str, Signature]:
         },
         ("role", "text"),
     )
-    opening = {
+    model = {"model": name}
+    opening = model | {
         "system": text,
         "name": name,
         "tools": tools,
         "json_schema": schema,
         "priority": priority,
-        "window": p.integer(_MIN_WINDOW, context),
+        "window": p.integer(_MIN_WINDOW),
         "idle_timeout_ms": p.integer(1, _LONGEST_WAIT_MS),
         "on_overflow": p.one_of("drop_oldest", "error"),
         "on_mismatch": p.one_of("error", "reset", "keep_history"),
@@ -123,10 +126,15 @@ def signatures(limits: Limits, context: int) -> dict[str, Signature]:
         "session.list": Signature({}),
         "session.close": of_session,
         "generate": Signature(
-            {"messages": p.list_of(message, 1, _MAX_MESSAGES), "prompt": prompt, "tools": tools} | turn
+            {"messages": p.list_of(message, 1, _MAX_MESSAGES), "prompt": prompt, "tools": tools}
+            | model
+            | turn
         ),
         "cancel": Signature({"stream": p.integer()}, ("stream",)),
-        "tokenize": Signature({"text": text}, ("text",)),
+        "tokenize": Signature({"text": text} | model, ("text",)),
+        "models": Signature({}),
+        "sleep": Signature({"hold": p.boolean}),
+        "wake": Signature(model),
         "status": Signature({}),
         "metrics": Signature({}),
         "diagnostics": Signature({}),

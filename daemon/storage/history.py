@@ -64,6 +64,7 @@ class History:
     first: int = 0  # how many messages have left the window, which numbers the rest in the transcript
     prefix: Tokens = field(default_factory=make_tokens)  # the tokens that the next turn's prompt begins with
     system_length: int = 0  # how many of them belong to the preamble
+    model: bytes = b""  # the fingerprint of the model whose tokens they are; empty for text alone
 
     @cached_property
     def size(self) -> int:

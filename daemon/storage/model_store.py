@@ -19,9 +19,9 @@ def models_directory() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "llmuxd/models"
 
 
-def default_model() -> Path | None:
+def default_model(directory: Path | None = None) -> Path | None:
     """What was pulled last, unless it has since been deleted."""
-    link = models_directory() / _DEFAULT_LINK
+    link = (directory or models_directory()) / _DEFAULT_LINK
     return link.resolve() if link.is_file() else None
 
 

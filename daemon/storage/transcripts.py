@@ -50,6 +50,7 @@ class Settings:
     window: int | None = None
     idle_timeout_ms: int | None = None
     on_overflow: str = "drop_oldest"
+    model: str | None = None  # None follows the default
 
 
 class Receipt(NamedTuple):
@@ -93,6 +94,11 @@ def _settings(text: str) -> Settings:
         return Settings()  # one damaged row must not cost every session
 
 
+def _settings_text(settings: Settings) -> str:
+    # A release from before `model` drops all settings that hold a key it does not know.
+    return json.dumps({key: value for key, value in asdict(settings).items() if value or key != "model"})
+
+
 def _receipt(text: str | None) -> Receipt | None:
     if not text:
         return None
@@ -115,9 +121,8 @@ def _newer_format(path: Path) -> str | None:
 
 
 class TranscriptStore:
-    def __init__(self, path: Path, model: bytes) -> None:
+    def __init__(self, path: Path) -> None:
         self._path = path
-        self._model = model
         self._spare = SpareSpace(path.with_suffix(".spare"), _SPARE_BYTES)
         self._db: sqlite3.Connection | None = None
         self._may_connect = self._is_writable = False
@@ -177,7 +182,7 @@ class TranscriptStore:
                 Code.STORAGE, f"the session store failed: {reason}", full="is full" in reason, **details
             ) from None
 
-    def load(self, session: int) -> Transcript:
+    def load(self, session: int, model: bytes) -> Transcript:
         with self._transaction(session=session) as db:
             query = "SELECT system, tools, schema, receipt FROM preambles JOIN sessions ON id = session"
             query += " WHERE id = ?"
@@ -186,14 +191,15 @@ class TranscriptStore:
             query += " WHERE session = ? ORDER BY number"
             rows = db.execute(query, (session,)).fetchall()
             preamble = Preamble(system, _from_json(tools), _from_json(schema))
-            messages = tuple(self._message(*row[1:]) for row in rows)
+            # Another model's token ids mean nothing to this one; the text is tokenized again.
+            messages = tuple(
+                self._message(role, text, calls, packed if whose == model else None)
+                for _, role, text, calls, packed, whose in rows
+            )
             return Transcript(History(preamble, messages, rows[0][0] if rows else 0), _receipt(receipt))
 
-    def _message(
-        self, role: str, text: str, calls: str | None, packed: bytes | None, model: bytes | None
-    ) -> Message:
-        # Another model's token ids mean nothing to this one; the text is tokenized again.
-        if packed is None or model != self._model:
+    def _message(self, role: str, text: str, calls: str | None, packed: bytes | None) -> Message:
+        if packed is None:
             return Message(role, text, _from_json(calls))
         return Message(
             role, text, _from_json(calls), make_tokens(struct.unpack(f"<{len(packed) // 4}i", packed))
@@ -208,7 +214,7 @@ class TranscriptStore:
                     break
                 unchanged += 1
         with self._transaction() as db:
-            row = (*record[:3], _to_json(asdict(record.settings)), record.tokens, _to_json(receipt))
+            row = (*record[:3], _settings_text(record.settings), record.tokens, _to_json(receipt))
             db.execute("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?)", row)
             if old is None or old.preamble is not new.preamble:
                 shown = (
@@ -228,7 +234,7 @@ class TranscriptStore:
                     message.text,
                     _to_json(message.tool_calls),
                     packed,
-                    None if tokens is None else self._model,
+                    None if tokens is None else new.model,
                 )
                 db.execute("INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?)", (record.id, number, *fields))
 

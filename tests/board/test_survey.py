@@ -40,7 +40,7 @@ def test_the_soc_is_found_in_any_entry(tmp_path, compatible, soc):
 
 def test_a_vendor_kernel_with_nothing_but_meminfo(tmp_path):
     board = Board(board_tree(tmp_path))
-    assert board.strain() == Strain(None, None, None, None, 436 * MIB, 476 * MIB)
+    assert board.strain() == Strain(None, None, None)
     unknown = {key for key, value in board.describe().items() if value is None}
     assert unknown == {
         "cma_total_bytes",
@@ -76,7 +76,7 @@ def test_a_fully_featured_board(tmp_path):
         "temperature_c": 61.5,
         "throttled": None,
     }
-    assert board.strain() == Strain(61.5, None, None, 2.5, 50 * MIB, 200 * MIB)
+    assert board.strain() == Strain(61.5, None, None)
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_readings_follow_the_kernel_and_a_fan_is_not_throttling(tmp_path):
         f"{THERMAL}/cooling_device1/cur_state": 0,
     }
     board = Board(board_tree(tmp_path, files))
-    assert board.strain()[:3] == (50, None, False)
+    assert board.strain() == (50, None, False)
     write_tree(tmp_path, zone(0, 90000) | {f"{THERMAL}/cooling_device1/cur_state": 1})
-    assert board.strain()[:3] == (90, None, True)
+    assert board.strain() == (90, None, True)
     (tmp_path / THERMAL / "thermal_zone0/temp").unlink()
     assert board.strain().temperature_c is None
 

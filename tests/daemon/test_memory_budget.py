@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from llmuxd import LlmuxdError
-from llmuxd.daemon.runtime.kv.block_files import file_name
-from llmuxd.daemon.runtime.kv.disk import MAX_BLOCKS
+from llmuxd.daemon.memory.plan import MAX_STORED_BLOCKS
+from llmuxd.daemon.runtime.kv.block_files import block_path
 from llmuxd.daemon.runtime.kv.owners import SYSTEM
 from llmuxd.daemon.runtime.kv.spans import KEY_BYTES, Span
 from llmuxd.protocol.codec import encode_request
@@ -62,8 +62,9 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, 
     # A full disk index. Only the files' names are read.
     daemon.stop()
     (blocks,) = (daemon.state_dir / "kv").iterdir()
-    for index in range(MAX_BLOCKS):
-        (blocks / file_name(Span(rng.randbytes(KEY_BYTES), 32 * index, 32 * index + 32), SYSTEM)).touch()
+    for index in range(MAX_STORED_BLOCKS):
+        span = Span(rng.randbytes(KEY_BYTES), 32 * index, 32 * index + 32, bytes.fromhex(blocks.name))
+        (blocks.parent / block_path(span, SYSTEM)).touch()
     daemon.start(unread_output_timeout_ms=900_000)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(daemon.client())

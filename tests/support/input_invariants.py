@@ -5,7 +5,7 @@ import math
 
 import msgpack
 
-from llmuxd.daemon.runtime.kv.block_files import HEADER_BYTES, BlockFiles, file_name
+from llmuxd.daemon.runtime.kv.block_files import HEADER_BYTES, BlockFiles, block_path
 from llmuxd.daemon.server.params import check_params
 from llmuxd.daemon.server.signatures import signatures
 from llmuxd.protocol import codec
@@ -14,7 +14,7 @@ from llmuxd.protocol.limits import Limits
 
 # Small, so that a fuzzer's inputs reach them.
 MESSAGE_BYTES = 1024
-SIGNATURES = signatures(Limits(history_bytes=96, schema_bytes=64), context=512)
+SIGNATURES = signatures(Limits(history_bytes=96, schema_bytes=64))
 _REFUSALS = (Code.INVALID_REQUEST, Code.TOO_LARGE)
 
 
@@ -70,15 +70,16 @@ def check_request(method, params):
 class StoredBlock:
     """One block in a directory of its own, to be damaged."""
 
-    _NAME = "block"
+    _MODEL = b"f" * 16
+    _NAME = f"{_MODEL.hex()}/block"
     _KEY = b"k" * 16
     _PAYLOAD = bytes(range(48))
 
     def __init__(self, directory):
-        self._files = BlockFiles(directory, b"f" * 16)
-        list(self._files.open())
+        self._files = BlockFiles(directory)
+        list(self._files.open([self._MODEL]))
         self._files.write(self._NAME, self._KEY, memoryview(self._PAYLOAD), durable=False)
-        (self._path,) = directory.glob(f"*/{self._NAME}")
+        self._path = directory / self._NAME
         self._whole = self._path.read_bytes()
 
     def check_damage(self, flips, length, slot_bytes):
@@ -97,8 +98,8 @@ class StoredBlock:
     def check_stray_file(self, name):
         """Start-up lists a file as a block that it can find again by name, or deletes it."""
         (self._path.parent / name).write_bytes(b"")
-        found = [file_name(span, owner) for span, owner, _ in self._files.open()]
+        found = [block_path(span, owner) for span, owner, _ in self._files.open([self._MODEL])]
         left = list(self._path.parent.iterdir())
         for path in left:
             path.unlink()
-        assert found == [path.name for path in left]
+        assert found == [f"{path.parent.name}/{path.name}" for path in left]

@@ -4,8 +4,10 @@ import pickle
 import random
 from collections import Counter, deque
 
+from llmuxd.daemon.common.counters import Counters
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.common.tokens import make_tokens
+from llmuxd.daemon.runtime.engine.state_policy import CUT_ANYWHERE, RETURN_TO_SNAPSHOT
 from llmuxd.daemon.runtime.engine.step import Clear, Cut, Load, Outcome, Pick, Save, Share, StepResult
 from llmuxd.daemon.runtime.kv.arena import Arena
 from llmuxd.daemon.runtime.kv.block_files import BlockFiles
@@ -13,6 +15,7 @@ from llmuxd.daemon.runtime.kv.cache import KvCache
 from llmuxd.daemon.runtime.kv.disk import DiskIo, DiskTier
 from llmuxd.daemon.runtime.kv.owners import NOBODY, SYSTEM, Owner, OwnerKind
 from llmuxd.daemon.runtime.kv.pool import Pool
+from llmuxd.daemon.runtime.kv.spans import CacheKey
 from llmuxd.daemon.runtime.kv.spill import Spiller
 from llmuxd.daemon.runtime.kv.wear import WriteAllowance
 from llmuxd.daemon.runtime.scheduler.job import Job, Listener
@@ -21,6 +24,11 @@ from llmuxd.daemon.runtime.scheduler.scheduler import Scheduler
 from llmuxd.protocol.limits import Limits
 
 BLOCK = 16
+MODEL = bytes(16)
+
+
+def key_of(uid):
+    return CacheKey(uid, MODEL)
 
 
 class Cell:
@@ -50,7 +58,7 @@ class FakeEngine:
     def run(self, step):
         for op in step.ops:
             if not self._apply(op):
-                return StepResult(Outcome.BAD_LOAD, reason="refused")
+                return StepResult(Outcome.LOST, reason="refused")
         if self.interrupted and step.feeds:
             # A step of several recurrent sequences moves idle ones' state, and stopping it would mix them up.
             assert self.can_cut or len(step.feeds) == 1
@@ -138,38 +146,45 @@ class Rig:
     def __init__(self, directory=None, cells=512, lanes=8, can_cut=True, engine=None, limits=None, slot=4096):
         self.now = 0.0
         self.engine = engine or FakeEngine(cells, lanes, can_cut)
-        self.pool = Pool(cells, lanes, BLOCK, can_cut)
+        self.pool = Pool(0, lanes, BLOCK, CUT_ANYWHERE if can_cut else RETURN_TO_SNAPSHOT)
+        self.arena = Arena(4, slot)
         self.reads, self.writes = deque(), deque()
         self.disk_is_stuck = False
         self.slowdown = None  # if set, a step takes the time that the engine reports, times this
         self.io_seconds = 0.0  # for each piece of I/O
-        self.disk = self._disk(directory, limits or Limits(), slot) if directory else None
-        self.cache = KvCache(self.pool, self.disk and Spiller(self.pool, self.disk, b"model", True))
+        self.disk = self._disk(directory, limits or Limits()) if directory else None
+        self.cache = KvCache(self.pool, self.disk and Spiller(self.pool, self.disk, True), Counters())
+        self.cache.reset(cells, self.arena)
         self.pace = Pace(1, 128, lanes - 2)
         self.pace.record(1, 0.01)
-        self.scheduler = Scheduler(self.cache, self.pace, self.clock, lanes + 1, speculate=True)
+        self.scheduler = Scheduler(self.cache, self.pace, self.clock, lanes + 1, True, lambda *failure: None)
         self.step = None
 
     def clock(self):
         return self.now
 
-    def _disk(self, directory, limits, slot):
+    def _disk(self, directory, limits):
         def queue_on(queue):
             return lambda work, callback: queue.append((work, callback, self.now))
 
-        io = DiskIo(
-            BlockFiles(directory, bytes(16)), Arena(4, slot), queue_on(self.reads), queue_on(self.writes)
+        io = DiskIo(BlockFiles(directory), queue_on(self.reads), queue_on(self.writes))
+        disk = DiskTier(
+            io,
+            WriteAllowance(limits, None, self.clock, lambda balance: None),
+            self.clock,
+            lambda reason: None,
         )
-        disk = DiskTier(io, WriteAllowance(limits, None, self.clock, lambda balance: None), self.clock)
         owners = [SYSTEM, *(Owner(OwnerKind.NAMED, number) for number in range(100))]
-        disk.open(limits.kv_disk_bytes, dict.fromkeys(owners, NOBODY))
+        disk.open(limits.kv_disk_bytes, [MODEL], dict.fromkeys(owners, NOBODY))
         return disk
 
     def submit(self, prompt, reply=(1, 2, 3), rank=Rank.NORMAL, uid=0, client=0, **fields):
         """`reply=None` reads ahead."""
         room = fields.pop("room", 0 if reply is None else len(reply) + 1)
         picker = None if reply is None else fields.pop("picker", None) or Script(reply)
-        job = Job(uid, client, rank, make_tokens(prompt), len(prompt) + room, picker, Recorder(), **fields)
+        job = Job(
+            key_of(uid), client, rank, make_tokens(prompt), len(prompt) + room, picker, Recorder(), **fields
+        )
         if self.scheduler.submit(job):
             self.engine.set_interrupted(True)
         return job
@@ -228,13 +243,13 @@ class Rig:
         assert 0 <= pool.free_blocks == pool.total_blocks - len(references)
         owners = {}
         for lane in pool.lanes:
-            assert all(owners.setdefault(block, lane.uid) == lane.uid for block in lane.blocks)
+            assert all(owners.setdefault(block, lane.key) == lane.key for block in lane.blocks)
             assert lane.claimed <= len(lane.tokens)
         running = self.scheduler.admission.running
         assert {job.lane for job in running} == {lane for lane in pool.lanes if lane.active}
         running = [job for job in running if job.ended_at is None]
         assert all(
-            job.lane.uid == job.uid and job.lane.tokens == job.tokens[: job.computed] for job in running
+            job.lane.key == job.key and job.lane.tokens == job.tokens[: job.computed] for job in running
         )
         if self.step is None and not pool.ops:
             lengths = {lane.sequence: len(lane.tokens) for lane in pool.lanes}
@@ -305,7 +320,7 @@ def run_random_traffic(rig, seed, actions):
             owner, uid, _, system_length = sessions[number]
             if job.keeps:
                 sessions[number] = (owner, uid, [*job.tokens, 7], system_length)
-                rig.cache.follow(owner, uid, make_tokens(sessions[number][2]))
+                rig.cache.follow(owner, key_of(uid), make_tokens(sessions[number][2]))
             del live[number]
         elif roll < 0.12 and not job:
             talk(number) if number in sessions else start(number)
@@ -333,5 +348,5 @@ def run_random_traffic(rig, seed, actions):
         assert job.listener.tokens == (reply or [])[: len(job.listener.tokens) if job in cancelled else None]
     assert rig.pool.active_blocks == rig.pool.reserved_blocks == 0
     if rig.disk:
-        assert rig.disk.io.arena.in_use("read") == rig.disk.io.arena.in_use("write") == 0
+        assert rig.arena.in_use("read") == rig.arena.in_use("write") == 0
     return [job for job, _ in jobs]

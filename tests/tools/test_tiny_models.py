@@ -22,7 +22,7 @@ def test_a_reply_depends_on_distant_context_and_not_on_batch_shape(tiny_model, a
 
 def test_the_engine_sees_each_kind_of_memory(tiny_model):
     models = {name: BareModel(tiny_model(name)) for name in ARCHITECTURES}
-    assert [name for name, each in models.items() if each.model.can_cut] == ["llama"]
+    assert [name for name, each in models.items() if each.model.policy.is_paged] == ["llama"]
     assert llama.llama_model_n_swa(models["gemma3"].model.handle) == SLIDING_WINDOW
     assert llama.llama_model_is_hybrid(models["lfm2"].model.handle)
     assert llama.llama_model_is_recurrent(models["mamba"].model.handle)

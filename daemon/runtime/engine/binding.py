@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import sys
+import threading
 from typing import Any
 
 _ERROR_LEVEL = 4
@@ -30,16 +31,23 @@ def _import_low_level() -> Any:
 
 llama: Any = _import_low_level()
 
-# The engine's lines can quote a client's text, so none is passed on. Start-up reads sizes and errors here.
-size_lines: collections.deque[str] = collections.deque(maxlen=64)
-error_lines: collections.deque[str] = collections.deque(maxlen=4)
+
+class _Log(threading.local):
+    """The engine's lines can quote a client's text, so none is passed on. Loading reads its own here."""
+
+    def __init__(self) -> None:
+        self.sizes: collections.deque[str] = collections.deque(maxlen=64)
+        self.errors: collections.deque[str] = collections.deque(maxlen=4)
+
+
+engine_log = _Log()
 
 
 def _collect(level: int, text: bytes, _: object) -> None:
     if level == _ERROR_LEVEL:
-        error_lines.append(text.decode(errors="replace").strip())
+        engine_log.errors.append(text.decode(errors="replace").strip())
     elif b" MiB" in text:
-        size_lines.append(text.decode(errors="replace"))
+        engine_log.sizes.append(text.decode(errors="replace"))
 
 
 _log_callback = llama.llama_log_callback(_collect)

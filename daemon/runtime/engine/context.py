@@ -8,9 +8,11 @@ from typing import Any
 
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.common.tokens import make_tokens
-from llmuxd.daemon.runtime.engine.binding import error_lines, llama
+from llmuxd.daemon.memory.lending import LendableMemory
+from llmuxd.daemon.runtime.engine.binding import engine_log, llama
 from llmuxd.daemon.runtime.engine.model import Model
 from llmuxd.daemon.runtime.engine.step import Cut, Feed, Load, Outcome, Pick, Save, Share, Step, StepResult
+from llmuxd.daemon.runtime.engine.tensors import buffers_of, kv_tensors
 
 BATCH_TOKENS = 128
 KV_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0}
@@ -26,8 +28,8 @@ class ContextShape:
 
 
 class Context:
-    def __init__(self, model: Model, shape: ContextShape, on_node: Any = None) -> None:
-        self._can_cut = model.can_cut
+    def __init__(self, model: Model, shape: ContextShape) -> None:
+        self._policy = model.policy
         self._threads = shape.threads
         self.needed_back = False  # set from the loop, to stop running on
         self._scratch = shape.sequences - 1
@@ -44,22 +46,32 @@ class Context:
         params.kv_unified = params.swa_full = params.no_perf = True
         params.abort_callback = ctypes.cast(ctypes.CDLL(None).strlen, llama.ggml_abort_callback)
         params.abort_callback_data = ctypes.addressof(self._abort_flag)
-        if on_node:
-            params.cb_eval = on_node
-        error_lines.clear()
+        engine_log.errors.clear()
         self.handle = llama.llama_init_from_model(model.handle, params)
         if not self.handle:
             raise StartupError(
-                f"the engine cannot run this model: {error_lines[0] if error_lines else shape}"
+                f"the engine cannot run this model: {engine_log.errors[0] if engine_log.errors else shape}"
             )
         self._memory = llama.llama_get_memory(self.handle)
         self._batch = _Batch(shape.sequences)
+        # The engine tells where its KV is only once there is some.
+        self.kv_tensors: list[int] = []
+        self.kv = LendableMemory([])
 
     def set_interrupted(self, interrupted: bool) -> None:
         """Stops the running step at its next graph node. The one method that any thread may call."""
         self._abort_flag[0] = b"\1" if interrupted else b"\0"
 
     def run(self, step: Step) -> StepResult:
+        if self.kv.is_lent and _touches_kv(step) and self.kv.take_back():
+            return StepResult(Outcome.LOST, reason="the kernel took the idle KV pool")
+        result = self._run(step)
+        if not self.kv_tensors:
+            self.kv_tensors = kv_tensors(self._memory)
+            self.kv = LendableMemory(buffers_of(self.kv_tensors))
+        return result
+
+    def _run(self, step: Step) -> StepResult:
         for op in step.ops:
             if isinstance(op, Cut):
                 self._cut(op.sequence, op.length)
@@ -70,7 +82,7 @@ class Context:
             elif isinstance(op, Load):
                 self._load(op)
                 if op.refused:
-                    return StepResult(Outcome.BAD_LOAD, reason="the engine refused a stored block")
+                    return StepResult(Outcome.LOST, reason="the engine refused a stored block")
             else:
                 llama.llama_memory_clear(self._memory, False)
         if not step.feeds:
@@ -105,7 +117,7 @@ class Context:
         seconds = time.monotonic() - started
         if status == _ABORTED:
             for feed in feeds:
-                self._cut(feed.sequence, feed.start if self._can_cut else 0)
+                self._cut(feed.sequence, self._policy.nearest(feed.start + len(feed.tokens), feed.start))
             return StepResult(Outcome.INTERRUPTED)
         if status:
             return StepResult(Outcome.FAILED, reason=f"llama_decode returned {status}")
@@ -138,6 +150,10 @@ class Context:
 
     def close(self) -> None:
         llama.llama_free(self.handle)
+
+
+def _touches_kv(step: Step) -> bool:
+    return bool(step.feeds) or any(isinstance(op, Save | Load) for op in step.ops)
 
 
 def _pick(feed: Feed, rows: range) -> Pick | Exception | None:

@@ -3,48 +3,68 @@
 import ctypes
 import hashlib
 import os
-import re
 import zlib
 from pathlib import Path
+from typing import Any
 
 from llmuxd.daemon.common.errors import StartupError
-from llmuxd.daemon.runtime.engine.binding import error_lines, llama
+from llmuxd.daemon.runtime.engine.binding import engine_log, llama
+from llmuxd.daemon.runtime.engine.state_policy import CUT_ANYWHERE, RETURN_TO_SNAPSHOT
+from llmuxd.daemon.storage.model_file import shards
 from llmuxd.protocol.limits import KIB
 
-_SHARD_NAME = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", re.DOTALL)
 # The engine reads these from the environment, and computes or lays out KV differently for them.
 _KV_VARIABLES = ("LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM_ROUTING")
 
 
 class Model:
-    """With `dry_run`, only the vocabulary and the shapes are loaded, which is enough to plan memory."""
+    """With `dry_run`, only the vocabulary and the shapes are loaded: enough to tokenize and to plan memory.
+
+    It can be closed and loaded again, and what it has said of itself holds meanwhile.
+    """
 
     def __init__(self, path: Path, *, repack: bool = True, dry_run: bool = False) -> None:
-        _require_gguf(path)
-        params = llama.llama_model_default_params()
-        # Mapped weights would be held twice once repacked, and could be paged out under a running turn.
-        params.load_mode = llama.LLAMA_LOAD_MODE_NONE
-        params.use_extra_bufts = repack
-        params.no_alloc = dry_run
-        params.n_gpu_layers = 0
-        error_lines.clear()
-        self.handle = llama.llama_model_load_from_file(os.fsencode(path), params)
-        if not self.handle:
-            reason = error_lines[0].rpartition("error loading model: ")[2] if error_lines else "unreadable"
-            raise StartupError(f"cannot load the model {path}, which may be cut short or damaged: {reason}")
+        self._path = path
+        self.handle: Any = None
+        self.load(repack=repack, dry_run=dry_run)
         if llama.llama_model_has_encoder(self.handle) or llama.llama_model_is_diffusion(self.handle):
+            self.close()
             raise StartupError(f"{path} is not a decoder-only language model")
-        self.vocab = llama.llama_model_get_vocab(self.handle)
         self.vocab_size: int = llama.llama_vocab_n_tokens(self.vocab)
         self.trained_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.embedding_size: int = llama.llama_model_n_embd(self.handle)
         self.weight_bytes: int = llama.llama_model_size(self.handle)
-        # Only plain attention keeps every position, so that a sequence can be cut anywhere.
-        self.can_cut = not (
+        keeps_every_position = not (
             llama.llama_model_is_recurrent(self.handle)
             or llama.llama_model_is_hybrid(self.handle)
             or llama.llama_model_n_swa(self.handle)
         )
+        self.policy = CUT_ANYWHERE if keeps_every_position else RETURN_TO_SNAPSHOT
+
+    def load(self, *, repack: bool = True, dry_run: bool = False, mapped: bool = False) -> None:
+        self.close()
+        _require_gguf(self._path)
+        params = llama.llama_model_default_params()
+        params.load_mode = llama.LLAMA_LOAD_MODE_MMAP if mapped else llama.LLAMA_LOAD_MODE_NONE
+        params.use_extra_bufts = repack
+        params.no_alloc = dry_run
+        params.n_gpu_layers = 0
+        engine_log.errors.clear()
+        engine_log.sizes.clear()
+        handle = llama.llama_model_load_from_file(os.fsencode(self._path), params)
+        if not handle:
+            errors = engine_log.errors
+            reason = errors[0].rpartition("error loading model: ")[2] if errors else "unreadable"
+            raise StartupError(
+                f"cannot load the model {self._path}, which may be cut short or damaged: {reason}"
+            )
+        self._vocab, self.handle = llama.llama_model_get_vocab(handle), handle
+
+    @property
+    def vocab(self) -> Any:
+        if not self.handle:
+            raise RuntimeError("the model is closed")
+        return self._vocab
 
     def chat_template(self) -> str | None:
         source: bytes | None = llama.llama_model_chat_template(self.handle, ctypes.c_char_p(None))
@@ -65,7 +85,9 @@ class Model:
         return value.value.decode(errors="replace")
 
     def close(self) -> None:
-        llama.llama_model_free(self.handle)
+        handle, self.handle = self.handle, None
+        if handle:
+            llama.llama_model_free(handle)
 
 
 def _require_gguf(path: Path) -> None:
@@ -82,17 +104,9 @@ def fingerprint(path: Path) -> bytes:
     """Identifies a model by its whole content: a fine-tune can share its name, size and header."""
     digest = hashlib.blake2b(digest_size=16)
     buffer = memoryview(bytearray(256 * KIB))
-    for shard in _shards(path):
+    for shard in shards(path):
         with shard.open("rb", buffering=0) as file:
             while count := file.readinto(buffer):
                 # A checksum for each piece: a cryptographic hash of every byte takes a board ten seconds.
                 digest.update(zlib.crc32(buffer[:count]).to_bytes(4, "little"))
     return digest.digest()
-
-
-def _shards(path: Path) -> list[Path]:
-    """The engine is given the first file of a split model, and finds the others by its name."""
-    if not (name := _SHARD_NAME.fullmatch(path.name)):
-        return [path]
-    others = (path.with_name(f"{name[1]}{number:05}{name[2]}") for number in range(2, int(name[3]) + 1))
-    return [path, *filter(Path.exists, others)]

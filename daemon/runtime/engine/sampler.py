@@ -1,8 +1,9 @@
 """Draws tokens from rows of logits. Runs on the engine thread."""
 
+import contextlib
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +56,20 @@ class Chain:
 
 
 class Sampler:
-    def __init__(self, context: Context) -> None:
+    """It outlives its model's contexts, so that a suspended turn goes on in the next one."""
+
+    @contextlib.contextmanager
+    def reading(self, context: Context) -> Iterator[None]:
         self._context = context
         self.logits = context.logits
         # A chain keeps 12 bytes for every token of the vocabulary once it has sampled. Turns borrow this
         # one chain's array instead of each growing its own.
         self._host = _new_chain()
+        try:
+            yield
+        finally:
+            llama.llama_sampler_free(self._host)
+            del self._context, self.logits, self._host
 
     def draw(self, chain: Chain, row: int) -> int:
         llama.llama_sampler_chain_add(self._host, chain.handle)

@@ -55,6 +55,8 @@ class Pick(NamedTuple):
 
 
 class Picker(Protocol):
+    """What a feed asks of the step's output, such as a sampled token or the scores of given ones."""
+
     def pick(self, rows: range, guesses: Tokens) -> Pick:
         """Runs on the engine thread. `rows` are batch positions: the last known token, then each guess."""
 
@@ -78,7 +80,7 @@ class Step:
 class Outcome(Enum):
     COMPUTED = auto()
     INTERRUPTED = auto()  # the ops ran, and the feeds left nothing behind
-    BAD_LOAD = auto()  # this and FAILED leave the cells in an unknown state
+    LOST = auto()  # this and FAILED leave the cells in an unknown state, though no job caused this
     FAILED = auto()
 
 

@@ -1,4 +1,4 @@
-"""The one thread that calls the llama context."""
+"""The one thread that runs steps, for every model."""
 
 import asyncio
 import os
@@ -17,24 +17,16 @@ _NICENESS = 10
 class EngineThread:
     """Runs one step at a time and reports each on the event loop."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._steps: queue.SimpleQueue[tuple[Step, OnResult]] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[tuple[Context, Step, OnResult]] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="engine", daemon=True).start()
 
-    def start(self, step: Step, on_result: OnResult) -> None:
+    def start(self, context: Context, step: Step, on_result: OnResult) -> None:
         # Set and cleared on the loop alone, so a late interrupt cannot hit the next step.
-        self._context.set_interrupted(False)
-        self._context.needed_back = False
-        self._steps.put((step, on_result))
-
-    def call_back(self) -> None:
-        """Has the running step end with the token that it is on."""
-        self._context.needed_back = True
-
-    def interrupt(self) -> None:
-        self._context.set_interrupted(True)
+        context.set_interrupted(False)
+        context.needed_back = False
+        self._steps.put((context, step, on_result))
 
     def _serve(self) -> None:
         # On Linux this is for this thread and the engine's own. They keep every core busy, and at equal
@@ -43,9 +35,9 @@ class EngineThread:
         while True:
             self._run(*self._steps.get())
 
-    def _run(self, step: Step, on_result: OnResult) -> None:
+    def _run(self, context: Context, step: Step, on_result: OnResult) -> None:
         try:
-            result = self._context.run(step)
+            result = context.run(step)
         except Exception as error:
             result = StepResult(Outcome.FAILED, reason=repr(error))
         self._loop.call_soon_threadsafe(on_result, result)

@@ -1,4 +1,4 @@
-"""Text to tokens and back. Safe to call from any thread."""
+"""Text to tokens and back. Any thread may call it while the model is open."""
 
 import ctypes
 import functools
@@ -22,7 +22,7 @@ _VISIBLE = (b"<tool_call>", b"</tool_call>")
 
 class Vocabulary:
     def __init__(self, model: Model) -> None:
-        self._vocab = model.vocab
+        self._model = model
         self.size = model.vocab_size
         self.piece = functools.lru_cache(maxsize=2048)(self.read_piece)
         self._tokenize_cached = functools.lru_cache(maxsize=128)(self._tokenize)
@@ -31,25 +31,29 @@ class Vocabulary:
         names = [name.decode(errors="replace") for name in specials.values()]
         self._before_special = re.compile(f"(?={_alternatives(name for name in names if len(name) > 1)})")
         self._special_start = re.compile(self._before_special.pattern + ".", re.DOTALL)
-        bos, eos = llama.llama_vocab_bos(self._vocab), llama.llama_vocab_eos(self._vocab)
+        bos, eos = llama.llama_vocab_bos(self._model.vocab), llama.llama_vocab_eos(self._model.vocab)
         self.end_tokens = frozenset(
-            token for token in {*specials, eos} if llama.llama_vocab_is_eog(self._vocab, token)
+            token for token in {*specials, eos} if llama.llama_vocab_is_eog(self._model.vocab, token)
         )
         self.bos_text, self.eos_text = (
             specials.get(token, b"").decode(errors="replace") for token in (bos, eos)
         )
-        self._bos: int | None = bos if bos >= 0 and llama.llama_vocab_get_add_bos(self._vocab) else None
+        self._bos: int | None = bos if bos >= 0 and llama.llama_vocab_get_add_bos(self._model.vocab) else None
         # SentencePiece puts a space before whatever it is given; a line break absorbs it.
         newline = self._tokenize("\n")
         self._lead_tokens = len(newline) if self.spell(newline) != b"\n" else 0
 
+    def clear_caches(self) -> None:
+        self.piece.cache_clear()
+        self._tokenize_cached.cache_clear()
+
     def _find_specials(self) -> dict[int, bytes]:
         control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         special = control | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
-        attributes_of = llama.llama_vocab_get_attr
+        attributes_of, vocab = llama.llama_vocab_get_attr, self._model.vocab
         found = {}
         for token in range(self.size):
-            if (attributes := attributes_of(self._vocab, token)) & special:
+            if (attributes := attributes_of(vocab, token)) & special:
                 name = self._render(token, special=True)
                 # Gemma defines runs of white space as tokens of this kind, and those are ordinary text.
                 if attributes & control or name.strip():
@@ -60,7 +64,7 @@ class Vocabulary:
         size = 64
         while True:
             buffer = ctypes.create_string_buffer(size)
-            length: int = llama.llama_token_to_piece(self._vocab, token, buffer, size, 0, special)
+            length: int = llama.llama_token_to_piece(self._model.vocab, token, buffer, size, 0, special)
             if length >= 0:
                 return buffer.raw[:length]
             size = -length
@@ -122,7 +126,7 @@ class Vocabulary:
         size = len(data) + 4
         while True:
             buffer = (llama.llama_token * size)()
-            count: int = llama.llama_tokenize(self._vocab, data, len(data), buffer, size, False, True)
+            count: int = llama.llama_tokenize(self._model.vocab, data, len(data), buffer, size, False, True)
             if count >= 0:
                 return make_tokens(buffer[:count])
             size = -count

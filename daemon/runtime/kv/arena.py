@@ -2,20 +2,18 @@
 
 import mmap
 
+from llmuxd.daemon.memory.allocator import whole_pages
+
 # Slots that neither direction may take from the other, so that slow writes never stop reads, nor the reverse.
 _KEPT_SLOTS = 1
 
 
-def slot_bytes(payload_bytes: int) -> int:
-    return -(-payload_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-
-
 class Arena:
-    """One allocation, cut into page-aligned slots."""
+    """One allocation, cut into page-aligned slots. It is freed with the last of them."""
 
     def __init__(self, slots: int, payload_bytes: int) -> None:
-        self.slot_bytes = size = slot_bytes(payload_bytes)
-        memory = memoryview(mmap.mmap(-1, slots * size, flags=mmap.MAP_PRIVATE))
+        self.slot_bytes = size = whole_pages(payload_bytes)
+        memory = memoryview(mmap.mmap(-1, slots * size, flags=mmap.MAP_PRIVATE) if slots else b"")
         self._free = [memory[index * size : (index + 1) * size] for index in range(slots)]
         self._most = slots - _KEPT_SLOTS
         self._taken = {"read": 0, "write": 0}

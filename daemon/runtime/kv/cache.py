@@ -5,13 +5,16 @@ Methods that change cells may be called only between steps. Claims may change at
 
 from collections.abc import Callable
 
+from llmuxd.daemon.common.counters import Counters
 from llmuxd.daemon.common.tokens import Tokens, common_prefix
 from llmuxd.daemon.runtime.engine.step import Load
+from llmuxd.daemon.runtime.kv.arena import Arena
 from llmuxd.daemon.runtime.kv.disk import StoredBlock
 from llmuxd.daemon.runtime.kv.eviction import eviction_order
 from llmuxd.daemon.runtime.kv.owners import SYSTEM, Owner, Payer
 from llmuxd.daemon.runtime.kv.pool import Lane, Pool
-from llmuxd.daemon.runtime.kv.restore import BlockRead
+from llmuxd.daemon.runtime.kv.restore import BlockRead, Restore
+from llmuxd.daemon.runtime.kv.spans import CacheKey
 from llmuxd.daemon.runtime.kv.spill import Spiller
 
 # Whether to wait for the disk, rather than drop unsaved KV of this lane.
@@ -25,7 +28,8 @@ _CLAIM_BONUS = 8
 
 
 class KvCache:
-    def __init__(self, pool: Pool, spiller: Spiller | None) -> None:
+    def __init__(self, pool: Pool, spiller: Spiller | None, counters: Counters) -> None:
+        self.counters = counters
         self.pool = pool
         self._spiller = spiller
         self.disk = spiller.disk if spiller else None
@@ -34,13 +38,13 @@ class KvCache:
         self._loads: list[BlockRead] = []
         self._to_persist: set[Owner] = {SYSTEM}
         self.writes_due = False
-        self._ready_blocks: int | None = int(pool.total_blocks * _READY_SHARE)
-        self.evicted_blocks = self.dropped_blocks = 0
+        self.dropped_blocks = 0
 
     # Lanes for turns
 
     def acquire(
         self,
+        key: CacheKey,
         payer: Payer,
         tokens: Tokens,
         limit: int,
@@ -54,15 +58,17 @@ class KvCache:
 
         None if evicting must first wait for the disk. With `shares_only`, the lane that had them is kept.
         """
-        pool, uid = self.pool, payer.client.uid
+        pool = self.pool
         while True:
-            source, length = pool.match(uid, tokens, limit)
-            stored = self._find_stored(uid, tokens, length, limit) if restores else []
+            source, length = pool.match(key, tokens, limit)
+            stored = self._find_stored(key, tokens, length, limit) if restores else []
             start = min(length, stored[0].span.start) if stored else length
             if source:
                 source.worth = max(source.worth, self._turns if length * 2 > len(source.tokens) else 0)
             # A recurrent state that had to be evicted to make room for its own copy would be read for ever.
-            is_cornered = not (pool.can_cut or pool.free_blocks) and self._next_victim(spare=source) is source
+            is_cornered = (
+                not (pool.policy.is_paged or pool.free_blocks) and self._next_victim(spare=source) is source
+            )
             if source and (
                 is_cornered
                 or (not shares_only and self._can_take_over(source, length, owner, start < length))
@@ -73,7 +79,7 @@ class KvCache:
                     pool.cut(lane, start)
                 break
             if pool.free_sequences and pool.free_blocks:
-                lane = pool.open(uid, source, start)
+                lane = pool.open(key, source, start)
                 break
             victim = self._next_victim(spare=source)
             if not (victim and self._evict_tail(victim, may_wait)):
@@ -87,17 +93,17 @@ class KvCache:
         lane.payer = payer
         return lane, stored
 
-    def _find_stored(self, uid: int, tokens: Tokens, resident: int, limit: int) -> list[StoredBlock]:
+    def _find_stored(self, key: CacheKey, tokens: Tokens, resident: int, limit: int) -> list[StoredBlock]:
         if not self._spiller:
             return []
-        chain = self._spiller.chain(uid, tokens)
+        chain = self._spiller.chain(key, tokens)
         return self._spiller.disk.find(chain, resident, limit, self.pool.block_tokens)
 
     def _can_take_over(self, lane: Lane, length: int, owner: Owner | None, restoring: bool) -> bool:
         """Whether a turn may continue in the lane itself, because nobody would miss the rest of it."""
         if lane.active:
             return False
-        if not self.pool.can_cut:
+        if not self.pool.policy.is_paged:
             # The state at the end of a system prompt cannot be had again once a turn has run on from it.
             return lane.claims.get(SYSTEM) != length
         rest_is_stale = owner in lane.claims or len(lane.tokens) - length < self.pool.block_tokens
@@ -116,6 +122,10 @@ class KvCache:
                 return False
         self.pool.allocate(lane, length)
         return True
+
+    def restore(self, blocks: list[StoredBlock]) -> Restore:
+        assert self._spiller
+        return Restore(self._spiller.disk, self._spiller.arena, blocks)
 
     def load(self, lane: Lane, tokens: Tokens, read: BlockRead) -> None:
         """Appends a block that has been read to a lane that has grown to hold it."""
@@ -143,7 +153,7 @@ class KvCache:
         if self._spiller:
             self._spiller.after_step()
             for read in self._loads:
-                self._spiller.disk.io.arena.give_back("read", read.slot)
+                self._spiller.arena.give_back("read", read.slot)
                 if read.load and read.load.refused:
                     self._spiller.disk.report_damage(read.block)
             self._loads.clear()
@@ -151,18 +161,18 @@ class KvCache:
     # Claims
 
     def claim(self, lane: Lane, owner: Owner, length: int) -> None:
-        if length > lane.claims.get(owner, 0) and (self.pool.can_cut or length == len(lane.tokens)):
+        if length > lane.claims.get(owner, 0) and self.pool.policy.reaches(len(lane.tokens), length):
             lane.claims[owner] = length
             lane.unsaved = None
             self.writes_due |= owner in self._to_persist
 
-    def note_system_prompt(self, uid: int, tokens: Tokens, user: Owner | None) -> None:
-        if self._spiller and self._spiller.note_system_prompt(uid, tokens, user):
+    def note_system_prompt(self, key: CacheKey, tokens: Tokens, user: Owner | None) -> None:
+        if self._spiller and self._spiller.note_system_prompt(key, tokens, user):
             self.persist(SYSTEM)
 
-    def follow(self, owner: Owner, uid: int, tokens: Tokens) -> None:
+    def follow(self, owner: Owner, key: CacheKey, tokens: Tokens) -> None:
         """An owner's history is now `tokens`: it wants that much KV, and no other."""
-        best, length = self.pool.match(uid, tokens, len(tokens))
+        best, length = self.pool.match(key, tokens, len(tokens))
         was_resident = any(owner in lane.claims for lane in self.pool.lanes)
         self._drop_claims(owner)
         if best and (was_resident or length + self.pool.block_tokens > len(tokens)):
@@ -170,7 +180,7 @@ class KvCache:
             if length + self.pool.block_tokens > len(best.tokens):
                 self._untidy.discard(best)
         if self._spiller and self._spiller.disk.holds_for(owner):
-            self._spiller.disk.release(owner, self._spiller.chain(uid, tokens))
+            self._spiller.disk.release(owner, self._spiller.chain(key, tokens))
 
     def forget(self, owner: Owner) -> None:
         self._drop_claims(owner)
@@ -184,12 +194,10 @@ class KvCache:
                 lane.unsaved = None
                 self._untidy.add(lane)
 
-    def residence(self, owner: Owner, length: int) -> str:
-        """Where the KV of a history of `length` tokens is."""
+    def holds(self, owner: Owner, length: int) -> bool:
+        """Whether the pool has the KV of an owner's history of `length` tokens."""
         held = max((lane.claims.get(owner, 0) for lane in self.pool.lanes), default=0)
-        if held and held + self.pool.block_tokens > length:
-            return "memory"
-        return "disk" if self.disk is not None and self.disk.holds_for(owner) else "none"
+        return held > 0 and held + self.pool.block_tokens > length
 
     def tidy(self) -> None:
         """Frees the KV that owners have given up."""
@@ -201,16 +209,16 @@ class KvCache:
         length = lane.claimed
         if not length or self._merge(lane, length):
             self._close(lane)
-        elif length < len(lane.tokens) and self.pool.can_cut:
+        elif length < len(lane.tokens) and self.pool.policy.reaches(len(lane.tokens), length):
             self.pool.cut(lane, length)
 
     def _merge(self, lane: Lane, length: int) -> bool:
         """Hands a lane's claims to another that holds its first `length` tokens, if there is one."""
         for other in self.pool.lanes:
-            if other is lane or other.uid != lane.uid or len(other.tokens) < length:
+            if other is lane or other.key != lane.key or len(other.tokens) < length:
                 continue
-            same_end = len(other.tokens) == len(lane.tokens) == length
-            if (self.pool.can_cut or same_end) and common_prefix(other.tokens, lane.tokens) >= length:
+            can_serve = all(self.pool.policy.reaches(len(each.tokens), length) for each in (lane, other))
+            if can_serve and common_prefix(other.tokens, lane.tokens) >= length:
                 for owner, claim in lane.claims.items():
                     self.claim(other, owner, claim)
                 if length * 2 > len(other.tokens):
@@ -227,6 +235,16 @@ class KvCache:
         self._untidy.clear()
         self.pool.clear()
 
+    def reset(self, cells: int, arena: Arena) -> None:
+        """For a new engine context, or for none."""
+        self._untidy.clear()
+        self.pool.reset(cells)
+        self.writes_due = False
+        if self._spiller:
+            self._spiller.arena = arena
+            if cells:
+                self._spiller.disk.expect(arena)
+
     # Eviction
 
     def _next_victim(self, spare: Lane | None = None) -> Lane | None:
@@ -237,9 +255,10 @@ class KvCache:
         if self._merge(lane, len(lane.tokens)):
             self._close(lane)
             return True
-        keep = (len(lane.blocks) - 1) * self.pool.block_tokens if self.pool.can_cut else 0
-        if self.pool.can_cut and keep < (system := lane.claims.get(SYSTEM, 0)) < len(lane.tokens):
+        keep = (len(lane.blocks) - 1) * self.pool.block_tokens
+        if keep < (system := lane.claims.get(SYSTEM, 0)) < len(lane.tokens):
             keep = system
+        keep = self.pool.policy.nearest(len(lane.tokens), keep)
         if self._spiller and not self._spiller.save(lane, lambda span, _: span.end > keep):
             if may_wait(lane):
                 return False
@@ -252,7 +271,7 @@ class KvCache:
             lane.unsaved = unsaved
         else:
             self._close(lane)
-        self.evicted_blocks += used - self.pool.used_blocks
+        self.counters.evicted_blocks += used - self.pool.used_blocks
         return True
 
     def defragment(self) -> None:
@@ -280,7 +299,7 @@ class KvCache:
         spiller = self._spiller
         if not (spiller and self.writes_due) or (durable_too and not self._save_durable(spiller, most)):
             return
-        is_ready = self._ready_blocks is None or self._prepare_eviction(spiller, self._ready_blocks, most)
+        is_ready = self._prepare_eviction(spiller, most)
         self.writes_due = not (is_ready and durable_too)
 
     def _save_durable(self, spiller: Spiller, most: int) -> bool:
@@ -292,12 +311,19 @@ class KvCache:
         self._to_persist = {SYSTEM}
         return True
 
-    def stop_writing_ahead(self) -> None:
-        """At shutdown, when nothing more will be evicted."""
-        self._ready_blocks = None
+    @property
+    def is_writing(self) -> bool:
+        return self._spiller is not None and self._spiller.arena.in_use("write") > 0
 
-    def _prepare_eviction(self, spiller: Spiller, ready_blocks: int, most: int | None) -> bool:
-        shortfall = ready_blocks - self.pool.free_blocks
+    def save_all(self, durable_only: bool) -> bool:
+        """Saves what anyone claims, before the pool goes. False while more is to be copied out."""
+        return self._spiller is None or all(
+            self._spiller.save(lane, lambda _, owner: owner.durable or not durable_only)
+            for lane in reversed(eviction_order(self.pool))
+        )
+
+    def _prepare_eviction(self, spiller: Spiller, most: int | None) -> bool:
+        shortfall = int(self.pool.total_blocks * _READY_SHARE) - self.pool.free_blocks
         needs_sequence = not self.pool.free_sequences
         for lane in eviction_order(self.pool):
             if shortfall <= 0 and not needs_sequence:

@@ -1,21 +1,21 @@
-"""The disk tier's index: which blocks are stored, for whom, and within what bounds."""
+"""The disk tier's index: which blocks of any model are stored, for whom, and within what bounds."""
 
 import errno
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from llmuxd.daemon.memory.plan import MAX_STORED_BLOCKS
 from llmuxd.daemon.runtime.engine.step import Save
 from llmuxd.daemon.runtime.kv.arena import Arena
-from llmuxd.daemon.runtime.kv.block_files import HEADER_BYTES, BlockFiles, file_name
+from llmuxd.daemon.runtime.kv.block_files import HEADER_BYTES, BlockFiles, block_path
 from llmuxd.daemon.runtime.kv.disk_shares import DiskShares
 from llmuxd.daemon.runtime.kv.io_queue import IoQueue, RunIo
 from llmuxd.daemon.runtime.kv.owners import SYSTEM, Owner, OwnerKind, Payer
 from llmuxd.daemon.runtime.kv.spans import Span, SpanChain
 from llmuxd.daemon.runtime.kv.wear import WriteAllowance
 
-MAX_BLOCKS = 4096  # bounds the index's own memory
 _RETRY_SECONDS = 60.0
 _FULL = "disk full"
 
@@ -31,45 +31,51 @@ class StoredBlock:
 
     @property
     def name(self) -> str:
-        return file_name(self.span, self.named_for)
+        return block_path(self.span, self.named_for)
 
 
 @dataclass(frozen=True)
 class DiskIo:
     files: BlockFiles
-    arena: Arena
     read: RunIo
     write: RunIo
 
 
 class DiskTier:
-    def __init__(self, io: DiskIo, allowance: WriteAllowance, clock: Callable[[], float]) -> None:
-        self.io = io
+    def __init__(
+        self,
+        io: DiskIo,
+        allowance: WriteAllowance,
+        clock: Callable[[], float],
+        on_error: Callable[[str], None],
+    ) -> None:
+        self.files = io.files
         # A disk that is judged too slow to read from is not measured again until its figures have expired.
         self.reads = IoQueue(io.read, clock, sample_lifetime=_RETRY_SECONDS)
         self.writes = IoQueue(io.write, clock)
         self.allowance = allowance
         self._clock = clock
         self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()  # least recently used first
-        self._shares = DiskShares(MAX_BLOCKS)
+        self._shares = DiskShares(MAX_STORED_BLOCKS)
         self._owned: dict[Owner, set[StoredBlock]] = {}
         self._limit = self._capacity = 0
         self._measured_at = clock()
         self._stopped_until = 0.0
         self._stopped_by = ""
         self.size = self.errors = self.bytes_written = 0
-        self.on_error: Callable[[str], None] = lambda reason: None
+        self._on_error = on_error
+        self._block_bytes = HEADER_BYTES  # the most that a file of the latest model to write takes
 
-    def open(self, limit_bytes: int, wanted: Mapping[Owner, Payer]) -> None:
-        """Indexes what earlier runs left. Blocks, so it is for start-up."""
+    def open(self, limit_bytes: int, models: Collection[bytes], wanted: Mapping[Owner, Payer]) -> None:
+        """Indexes what earlier runs left of these models. Blocks, so it is for start-up."""
         # No clock can be trusted to order these, and a sequence's last blocks are the ones it misses least.
-        for span, owner, size in sorted(self.io.files.open(), key=lambda found: -found[0].start):
+        for span, owner, size in sorted(self.files.open(models), key=lambda found: -found[0].start):
             if owner in wanted and span.key not in self._blocks:
                 self._insert(StoredBlock(span, size, owner, wanted[owner]))
             else:
-                self.io.files.delete(file_name(span, owner))
+                self.files.delete(block_path(span, owner))
         self._limit = limit_bytes
-        self._fit_to(self.io.files.free_bytes())
+        self._fit_to(self.files.free_bytes())
 
     def _fit_to(self, free_bytes: object) -> None:
         if isinstance(free_bytes, int):
@@ -79,12 +85,12 @@ class DiskTier:
     def _follow_free_space(self) -> None:
         if self._clock() - self._measured_at >= _RETRY_SECONDS:
             self._measured_at = self._clock()
-            self.writes.submit(self.io.files.free_bytes, self._fit_to)
+            self.writes.submit(self.files.free_bytes, self._fit_to)
 
-    @property
-    def _block_bytes(self) -> int:
-        """The most that one block's file takes."""
-        return HEADER_BYTES + self.io.arena.slot_bytes
+    def expect(self, arena: Arena) -> int:
+        """The most that the file of a block from this arena takes. `state` is then about such blocks."""
+        self._block_bytes = HEADER_BYTES + arena.slot_bytes
+        return self._block_bytes
 
     @property
     def block_count(self) -> int:
@@ -147,22 +153,24 @@ class DiskTier:
             self._rename(block)
         return block is not None
 
-    def takes(self, payer: Payer, privileged: bool) -> bool:
+    def takes(self, arena: Arena, payer: Payer, privileged: bool) -> bool:
         """Whether a new block would be written."""
         self._follow_free_space()
-        size = self._block_bytes
+        size = self.expect(arena)
         return (
             self._clock() >= self._stopped_until
             and size <= self._capacity
-            and self.allowance.allows(size * (1 + self.io.arena.in_use("write")), payer, privileged)
+            and self.allowance.allows(size * (1 + arena.in_use("write")), payer, privileged)
         )
 
-    def reserve(self, span: Span, owner: Owner, payer: Payer, before: list[Span]) -> StoredBlock | None:
+    def reserve(
+        self, span: Span, arena: Arena, owner: Owner, payer: Payer, before: list[Span]
+    ) -> StoredBlock | None:
         """Indexes a block that the engine is about to save, which follows the blocks `before`.
 
         None if only those, or worthier ones, could make room.
         """
-        size = self._block_bytes  # until the true size is known
+        size = self.expect(arena)  # until the true size is known
         for shorter in [block for block in self._owned.get(owner, ()) if block.span.start == span.start]:
             if owner.session and shorter.span.end < span.end:
                 self._disown(shorter, owner)
@@ -173,12 +181,12 @@ class DiskTier:
         self._touch(before)
         return block
 
-    def write(self, block: StoredBlock, save: Save) -> None:
+    def write(self, block: StoredBlock, save: Save, arena: Arena) -> None:
         """Follows `reserve` once the engine has had its turn, and frees the slot."""
 
         def finish(error: object) -> None:
             block.changes -= 1
-            self.io.arena.give_back("write", save.buffer)
+            arena.give_back("write", save.buffer)
             if isinstance(error, OSError):
                 self._stop(error)
                 self.discard(block)
@@ -187,14 +195,14 @@ class DiskTier:
 
         if not save.size or block not in self:
             self.discard(block)
-            self.io.arena.give_back("write", save.buffer)
+            arena.give_back("write", save.buffer)
             return
         self.size += HEADER_BYTES + save.size - block.size
         block.size = HEADER_BYTES + save.size
         self.allowance.spend(block.size, block.payer)
         payload = save.buffer[: save.size]
         durable = block.named_for.durable
-        work = functools.partial(self.io.files.write, block.name, block.span.key, payload, durable)
+        work = functools.partial(self.files.write, block.name, block.span.key, payload, durable)
         self.writes.submit(work, finish, is_block=True)
 
     def copy_owner(self, source: Owner, target: Owner) -> None:
@@ -215,7 +223,7 @@ class DiskTier:
     def report_damage(self, block: StoredBlock) -> None:
         if block in self and not block.changes:
             self.errors += 1
-            self.on_error("a stored block was unreadable and will be recomputed")
+            self._on_error("a stored block was unreadable and will be recomputed")
             self.discard(block)
 
     def discard(self, block: StoredBlock) -> None:
@@ -225,7 +233,7 @@ class DiskTier:
             del self._blocks[block.span.key]
             self.size -= block.size
             self._shares.add(block.payer, -1)
-            self.writes.submit(functools.partial(self.io.files.delete, block.name), lambda _: None)
+            self.writes.submit(functools.partial(self.files.delete, block.name), lambda _: None)
 
     def _insert(self, block: StoredBlock) -> None:
         self._blocks[block.span.key] = block
@@ -265,7 +273,7 @@ class DiskTier:
         block.named_for = min(block.owners, key=lambda owner: (-owner.kind, owner.session))
         if block.name != old:
             block.changes += 1
-            self.writes.submit(functools.partial(self.io.files.rename, old, block.name), finish)
+            self.writes.submit(functools.partial(self.files.rename, old, block.name), finish)
 
     def _make_room(self, size: int, kind: OwnerKind, spared: set[bytes]) -> bool:
         def among(system_too: bool) -> Iterator[StoredBlock]:
@@ -273,10 +281,10 @@ class DiskTier:
                 if key not in spared and (system_too or block not in system):
                     yield block
 
-        while self.size + size > self._capacity or len(self._blocks) + bool(size) > MAX_BLOCKS:
+        while self.size + size > self._capacity or len(self._blocks) + bool(size) > MAX_STORED_BLOCKS:
             # System prompts go last, unless they fill half the tier: an app may use a new one every time.
             system = self._owned.get(SYSTEM, set())
-            crowding = len(system) * 2 > min(MAX_BLOCKS, self._capacity // self.io.arena.slot_bytes)
+            crowding = len(system) * 2 > min(MAX_STORED_BLOCKS, self._capacity // self._block_bytes)
             victim = self._shares.victim(functools.partial(among, crowding))
             if victim is None and kind is OwnerKind.SYSTEM:
                 victim = next(among(system_too=True), None)
@@ -291,4 +299,4 @@ class DiskTier:
         self._stopped_by = (
             _FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else f"{error.strerror}".lower()
         )
-        self.on_error(f"KV is not being written: {self._stopped_by}")
+        self._on_error(f"KV is not being written: {self._stopped_by}")

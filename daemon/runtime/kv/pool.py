@@ -11,9 +11,10 @@ Every change is also queued in `ops`, which the engine carries out before its ne
 from dataclasses import dataclass, field
 
 from llmuxd.daemon.common.tokens import Tokens, common_prefix, make_tokens
+from llmuxd.daemon.runtime.engine.state_policy import StatePolicy
 from llmuxd.daemon.runtime.engine.step import CellOp, Clear, Cut, Share
 from llmuxd.daemon.runtime.kv.owners import NOBODY, Owner, Payer
-from llmuxd.daemon.runtime.kv.spans import Span
+from llmuxd.daemon.runtime.kv.spans import CacheKey, Span
 
 
 @dataclass(slots=True, eq=False)
@@ -25,7 +26,7 @@ class Block:
 @dataclass(slots=True, eq=False)
 class Lane:
     sequence: int
-    uid: int
+    key: CacheKey
     tokens: Tokens = field(default_factory=make_tokens)
     blocks: list[Block] = field(default_factory=list)
     payer: Payer = NOBODY  # the latest to use it
@@ -41,13 +42,13 @@ class Lane:
 
 
 class Pool:
-    def __init__(self, cells: int, sequences: int, block_tokens: int, can_cut: bool) -> None:
+    def __init__(self, cells: int, sequences: int, block_tokens: int, policy: StatePolicy) -> None:
         self.block_tokens = block_tokens
         self.total_blocks = cells // block_tokens
-        self.can_cut = can_cut
+        self.policy = policy
         self.lanes: list[Lane] = []
         self.free_sequences = list(range(sequences))[::-1]
-        self.used_blocks = self.active_blocks = 0
+        self.used_blocks = self.active_blocks = self.peak_blocks = 0
         self.ops: list[CellOp] = []
 
     @property
@@ -66,7 +67,7 @@ class Pool:
     @property
     def fragmentation(self) -> float:
         empty_slots = sum(-len(lane.tokens) % self.block_tokens for lane in self.lanes)
-        return empty_slots / (self.total_blocks * self.block_tokens)
+        return empty_slots / max(1, self.total_blocks * self.block_tokens)
 
     def blocks(self) -> list[Block]:
         """Each block in use, once."""
@@ -75,20 +76,20 @@ class Pool:
     def blocks_for(self, length: int) -> int:
         return -(-length // self.block_tokens)
 
-    def match(self, uid: int, tokens: Tokens, limit: int) -> tuple[Lane | None, int]:
+    def match(self, key: CacheKey, tokens: Tokens, limit: int) -> tuple[Lane | None, int]:
         """The lane that holds most of `tokens`, up to `limit`. Of equals, the shortest idle one."""
         best, best_fit = None, (0, True, 0)
         for lane in self.lanes:
-            if lane.uid == uid:
+            if lane.key == key:
                 length = min(limit, common_prefix(lane.tokens, tokens))
                 fit = (length, not lane.active, length - len(lane.tokens))
-                if fit > best_fit and (self.can_cut or length == len(lane.tokens)):
+                if fit > best_fit and self.policy.reaches(len(lane.tokens), length):
                     best, best_fit = lane, fit
         return best, best_fit[0]
 
-    def open(self, uid: int, source: Lane | None = None, length: int = 0) -> Lane:
+    def open(self, key: CacheKey, source: Lane | None = None, length: int = 0) -> Lane:
         """A new active lane that shares the first `length` tokens of `source`. No KV is copied."""
-        lane = Lane(self.free_sequences.pop(), uid)
+        lane = Lane(self.free_sequences.pop(), key)
         self.lanes.append(lane)
         if source and length:
             lane.blocks = source.blocks[: length // self.block_tokens]
@@ -115,6 +116,7 @@ class Pool:
             lane.blocks.append(Block())
             self.used_blocks += 1
             self.active_blocks += 1
+        self.peak_blocks = max(self.peak_blocks, self.used_blocks)
 
     def splits_shared_block(self, lane: Lane, length: int) -> bool:
         """Such a cut is not allowed: the lane would need a block of its own for the part that it keeps."""
@@ -144,6 +146,13 @@ class Pool:
         for lane in self.lanes[:]:
             self.close(lane)
         self.ops.append(Clear())
+
+    def reset(self, cells: int) -> None:
+        """For a new engine context, or for none."""
+        self.clear()
+        self.ops.clear()
+        self.peak_blocks = 0
+        self.total_blocks = cells // self.block_tokens
 
     def _count_active(self, block: Block, change: int) -> None:
         was_active = block.active_references > 0

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from llmuxd.daemon.runtime.engine.step import Load
+from llmuxd.daemon.runtime.kv.arena import Arena
 from llmuxd.daemon.runtime.kv.disk import DiskTier, StoredBlock
 from llmuxd.daemon.runtime.kv.io_queue import IoQueue
 
@@ -18,9 +19,10 @@ class BlockRead:
 
 
 class Restore:
-    def __init__(self, disk: DiskTier, blocks: list[StoredBlock]) -> None:
+    def __init__(self, disk: DiskTier, arena: Arena, blocks: list[StoredBlock]) -> None:
         """Takes as many of `blocks` as follow each other without a gap."""
         self._disk = disk
+        self._arena = arena
         self._unread = deque(blocks[:1])
         for block in blocks[1:]:
             if block.span.start != self._unread[-1].span.end:
@@ -43,15 +45,14 @@ class Restore:
         return self._disk.writes if not self._reads and self._unread[0].changes else self._disk.reads
 
     def read_more(self) -> None:
-        io = self._disk.io
         while self._unread:
             block = self._unread[0]
             if block not in self._disk:
                 self._unread.clear()
-            elif not block.changes and (slot := io.arena.take("read")) is not None:
+            elif not block.changes and (slot := self._arena.take("read")) is not None:
                 read = BlockRead(self._unread.popleft(), slot)
                 self._reads.append(read)
-                work = functools.partial(io.files.read, block.name, block.span.key, slot)
+                work = functools.partial(self._disk.files.read, block.name, block.span.key, slot)
                 self._disk.reads.submit(
                     work, functools.partial(self._on_read, read, block.name), is_block=True
                 )
@@ -63,7 +64,7 @@ class Restore:
         if not read.size and name == read.block.name:
             self._disk.report_damage(read.block)
         if read not in self._reads:
-            self._disk.io.arena.give_back("read", read.slot)
+            self._arena.give_back("read", read.slot)
 
     def ready(self) -> BlockRead | None:
         """The next block, once it has been read. A bad one ends the run."""
@@ -80,4 +81,4 @@ class Restore:
         while self._reads:
             read = self._reads.pop()
             if read.size is not None:
-                self._disk.io.arena.give_back("read", read.slot)
+                self._arena.give_back("read", read.slot)

@@ -8,21 +8,31 @@ from llmuxd.daemon.common.tokens import Tokens
 KEY_BYTES = 16
 
 
+class CacheKey(NamedTuple):
+    """KV is shared, in the pool and on disk, only between sequences with the same key."""
+
+    uid: int
+    model: bytes  # a digest of its content, and of the settings that decide its KV
+    adapter: bytes = b""
+
+
 class Span(NamedTuple):
-    """A block's place in its sequence. The key covers every token up to `end`, the uid and the model."""
+    """A block's place in its sequence. The key covers every token up to `end`, and the cache key."""
 
     key: bytes
     start: int
     end: int
+    model: bytes
 
 
 class SpanChain:
-    """The spans of one uid's tokens."""
+    """The spans of one sequence."""
 
-    def __init__(self, fingerprint: bytes, uid: int, tokens: Tokens, block_tokens: int) -> None:
+    def __init__(self, key: CacheKey, tokens: Tokens, block_tokens: int) -> None:
         self._tokens = tokens
         self._block_tokens = block_tokens
-        self._parents = [digest(fingerprint + str(uid).encode())]
+        self._model = key.model
+        self._parents = [digest(key.model + key.adapter + str(key.uid).encode())]
 
     def ending_at(self, end: int) -> Span:
         """The block, whole or partial, that holds the token before `end`."""
@@ -30,7 +40,7 @@ class SpanChain:
         index = (end - 1) // size
         for known in range(len(self._parents) - 1, index):
             self._parents.append(self._key(known, (known + 1) * size))
-        return Span(self._key(index, end), index * size, end)
+        return Span(self._key(index, end), index * size, end, self._model)
 
     def up_to(self, length: int) -> list[Span]:
         size = self._block_tokens

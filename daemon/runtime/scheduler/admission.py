@@ -35,7 +35,6 @@ class Admission:
         self.waiting = WaitQueue()
         self.running: list[Job] = []
         self.defer_long_background = False
-        self.suspensions = 0
         self._flood_guard = FloodGuard(pace)
         self._next_promoted: Job | None = None
         self._passed_over = 0.0  # the cost of the steps that have gone before it
@@ -72,6 +71,15 @@ class Admission:
     def _blocks_for(self, job: Job, growth: int) -> int:
         return self._pool.blocks_for(min(job.max_length, len(job.tokens) + growth))
 
+    def outgrows_pool(self, job: Job) -> bool:
+        return self._blocks_for(job, _GROWTH_TOKENS) > self._pool.total_blocks
+
+    def dismiss(self, job: Job, outcome: str | Exception) -> None:
+        """Ends a waiting job."""
+        job.ended_at = self._clock()
+        self.leave(job)
+        job.listener.on_end(outcome)
+
     def _admit_next(self) -> bool:
         """Admits or ends the best waiting job that can start. False if there is none."""
         held = Counter(job.client for job in self.running)
@@ -82,11 +90,13 @@ class Admission:
             betters = [other for other in live if other.rank <= job.rank]
             if job.picker is None and betters:
                 continue
-            source, resident = self._pool.match(job.uid, job.tokens, job.reusable)
-            if job.top_up and len(job.tokens) - resident > self._pool.block_tokens:
-                job.ended_at = self._clock()
-                self.leave(job)
-                job.listener.on_end("stop")
+            if job.picker and self.outgrows_pool(job):
+                continue  # until its runtime has a larger one
+            source, resident = self._pool.match(job.key, job.tokens, job.reusable)
+            if self.outgrows_pool(job) or (
+                job.top_up and len(job.tokens) - resident > self._pool.block_tokens
+            ):
+                self.dismiss(job, "stop")
                 return True
             if any(self._leads(other, job, resident) for other in betters):
                 continue
@@ -121,7 +131,7 @@ class Admission:
 
     def _leads(self, leader: Job, follower: Job, resident: int) -> bool:
         """Whether `leader` is about to compute a stretch that `follower` also needs."""
-        if leader.uid != follower.uid or not self._pool.can_cut:
+        if leader.key != follower.key or not self._pool.policy.is_paged:
             return False
         shared = min(common_prefix(leader.tokens, follower.tokens), follower.reusable)
         return shared >= max(resident, leader.computed) + _WORTH_SHARING
@@ -176,7 +186,7 @@ class Admission:
         assert job.lane
         self._cache.claim(job.lane, job.owner or REUSED, job.computed)
         self.requeue(job)
-        self.suspensions += job.picker is not None
+        self._cache.counters.suspensions += job.picker is not None
 
     def requeue(self, job: Job) -> None:
         """Takes a job's lane. It goes on before others begin, who would evict what it has computed."""

@@ -2,6 +2,7 @@
 
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.common.tokens import Tokens, make_tokens
+from llmuxd.daemon.runtime.engine.state_policy import StatePolicy
 from llmuxd.daemon.runtime.engine.step import Feed
 from llmuxd.daemon.runtime.scheduler.block_allocator import BlockAllocator
 from llmuxd.daemon.runtime.scheduler.job import Job
@@ -18,31 +19,35 @@ _MOST_GUESSING_STREAMS = 2
 
 class Batcher:
     def __init__(
-        self, allocator: BlockAllocator, pace: Pace, max_rows: int, can_cut: bool, speculate: bool
+        self, allocator: BlockAllocator, pace: Pace, max_rows: int, policy: StatePolicy, speculate: bool
     ) -> None:
         self._allocator = allocator
         self._pace = pace
         self._max_rows = max_rows
-        self._can_cut = can_cut
+        self._policy = policy
         self._speculate = speculate
         self._ageing = Ageing(pace)
         self._stream_shares = {rank: ClientShares() for rank in Rank}
         self._prompt_shares = {rank: ClientShares() for rank in Rank}
         self._ranks: set[Rank] = set()
-        self._urgent = False
+        self._urgent = self._shared = False
         self._tokens_fed = 0
 
     def tag(self, job: Job) -> None:
         """Orders prompts by when each would end if read from now: short ones first, none for ever last."""
         job.finish_tag = self._tokens_fed + job.pending
 
-    def fill(self, running: list[Job], now: float, urgent: bool) -> Batch:
-        """While `urgent`, an interactive turn awaits its first text, and no lower priority runs."""
+    def fill(self, running: list[Job], now: float, urgent: bool, shared: bool) -> Batch:
+        """While `urgent`, an interactive turn awaits its first text, and no lower priority runs.
+
+        While the engine is `shared`, another model has work too.
+        """
         live = [job for job in running if not job.paused]
         ready = [job for job in live if not job.restore]
         if not ready:
             return []
         self._ranks, self._urgent = {job.rank for job in ready}, urgent
+        self._shared = shared and not urgent
         best = min(self._ranks)
         if urgent and best is not Rank.INTERACTIVE:
             return []
@@ -54,7 +59,7 @@ class Batcher:
         lead = self._pace.seconds_to_read(self._pace.batch_tokens)
         if any(job.rank < best and now - job.moved_at < lead for job in live):
             return self._serve(best, [job for job in ready if job.streaming], 0)
-        return self._serve(best, ready, self._pace.batch_tokens, alone=len(running) == 1)
+        return self._serve(best, ready, self._pace.batch_tokens, alone=len(running) == 1 and not shared)
 
     def _serve(self, rank: Rank, ready: list[Job], most: int, alone: bool = False) -> Batch:
         peers = [job for job in ready if job.rank == rank]
@@ -63,18 +68,24 @@ class Batcher:
         if len(prompts) > 1:
             served = self._prompt_shares[rank].among(prompts)
             prompts.sort(key=lambda job: (served[job.client], job.finish_tag))
-        if alone and streams and self._can_cut:
+        if alone and streams and self._policy.can_undo:
             return self._feeds(streams, [], 0, self._pace.run_on(streams[0].watched))
         # A step that cannot be interrupted must be short if anyone could outrank it.
-        is_short = bool(streams) or (rank > Rank.INTERACTIVE and not self._can_cut) or rank > min(self._ranks)
-        return self._feeds(streams, prompts, min(most, self._pace.chunk(is_short, self._urgent)))
+        is_short = (
+            bool(streams)
+            or (rank > Rank.INTERACTIVE and not self._policy.can_undo)
+            or rank > min(self._ranks)
+        )
+        return self._feeds(
+            streams, prompts, min(most, self._pace.chunk(is_short or self._shared, self._urgent))
+        )
 
     def _before_pause(self, job: Job) -> int:
         """How many tokens a job may compute before it has blocks to load, or a state to leave behind."""
         if job.stored:
             return job.stored[0].span.start - job.computed
-        if not self._can_cut and job.computed < job.history_length:
-            return job.history_length - job.computed
+        if job.computed < (snapshot := self._policy.snapshot_at(job.history_length)):
+            return snapshot - job.computed
         return job.pending
 
     def _feeds(self, streams: list[Job], prompts: list[Job], chunk: int, run_on: int = 0) -> Batch:
@@ -119,7 +130,7 @@ class Batcher:
     def _guesses(self, job: Job, most: int, look_up: bool) -> Tokens:
         most = min(most, MAX_GUESSES, job.max_length - len(job.tokens) - 1)
         # A wrong guess has to be cut off again.
-        if most <= 0 or not self._can_cut:
+        if most <= 0 or not self._policy.can_undo:
             return make_tokens()
         if job.likely:
             return make_tokens(job.likely[:most])

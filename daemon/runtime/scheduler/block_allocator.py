@@ -11,6 +11,8 @@ from llmuxd.daemon.runtime.kv.restore import Restore
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.scheduler.pace import Pace
 
+OnFailure = Callable[[str, int], None]  # why KV was lost or refused, and how many blocks
+
 # However fast the engine, a block is worth this wait: less is lost in the jitter of a busy machine.
 _LEAST_BLOCK_SECONDS = 0.1
 _LEAST_RESTORE_SECONDS = 1.0
@@ -23,15 +25,17 @@ _COURTESY_SHARE = 0.1
 
 
 class BlockAllocator:
-    def __init__(self, cache: KvCache, pace: Pace, clock: Callable[[], float]) -> None:
+    def __init__(self, cache: KvCache, pace: Pace, clock: Callable[[], float], on_failure: OnFailure) -> None:
         self._cache = cache
         self._pace = pace
         self._clock = clock
-        self.prompt_allocation = Timing()
-        self.decode_allocation = Timing()
+        self._counters = cache.counters
         self.hand_over = Timing()  # to the engine's thread and back
-        self.failures = 0
-        self.on_failure: Callable[[str, int], None] = lambda reason, blocks: None
+        self._on_failure = on_failure
+
+    def report_failure(self, reason: str, blocks: int) -> None:
+        self._counters.allocation_failures += 1
+        self._on_failure(reason, blocks)
 
     @property
     def block_worth(self) -> float:
@@ -42,12 +46,13 @@ class BlockAllocator:
     def acquire(self, job: Job) -> bool:
         started, dropped = self._clock(), self._cache.dropped_blocks
         found = self._cache.acquire(
+            job.key,
             job.payer,
             job.tokens,
             job.reusable,
             job.owner,
             functools.partial(self._may_wait, job),
-            shares_only=job.scratch or (job.history_length > 0 and not self._cache.pool.can_cut),
+            shares_only=job.scratch or self._cache.pool.policy.snapshot_at(job.history_length) > 0,
             restores=self._reading_pays(),
         )
         if found:
@@ -79,11 +84,10 @@ class BlockAllocator:
         started = started if job.blocked_since is None else job.blocked_since
         job.blocked_since = None if granted else started
         if granted:
-            timing = self.decode_allocation if job.streaming else self.prompt_allocation
+            timing = self._counters.decode_allocation if job.streaming else self._counters.prompt_allocation
             timing.record(self._clock() - started)
         if dropped := self._cache.dropped_blocks - dropped_before:
-            self.failures += 1
-            self.on_failure("KV was evicted unsaved, rather than wait for the disk", dropped)
+            self.report_failure("KV was evicted unsaved, rather than wait for the disk", dropped)
         return granted
 
     def _reading_pays(self) -> bool:

@@ -1,15 +1,19 @@
-"""Turns the scheduler and the engine thread in step with each other, on the event loop."""
+"""Turns the schedulers and the one engine thread in step with each other, on the event loop."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.common.tokens import make_tokens
-from llmuxd.daemon.runtime.engine.step import Feed, Outcome, Step, StepResult
+from llmuxd.daemon.runtime.engine.context import Context
+from llmuxd.daemon.runtime.engine.step import Clear, Feed, Outcome, Step, StepResult
 from llmuxd.daemon.runtime.engine.thread import EngineThread
 from llmuxd.daemon.runtime.scheduler.job import Job
-from llmuxd.daemon.runtime.scheduler.scheduler import Scheduler
+from llmuxd.daemon.runtime.scheduler.model_shares import ModelShares
+from llmuxd.daemon.runtime.scheduler.scheduler import Mode, Scheduler
 
 _WARM_UP_TOKENS = 8
 # An idle engine waits for turns on their way for this share of a one-token step, and at least this long.
@@ -21,50 +25,94 @@ _STALL_FACTOR = 20
 _STALL_SECONDS = 5.0
 
 
+class _Running(NamedTuple):
+    scheduler: Scheduler
+    context: Context
+    started: float
+
+
 class Driver:
-    def __init__(self, scheduler: Scheduler, engine: EngineThread) -> None:
-        self.scheduler = scheduler
+    def __init__(self, engine: EngineThread, activity: asyncio.Event) -> None:
+        """It sets `activity` whenever a step starts."""
         self._engine = engine
-        self.on_busy: Callable[[], None] = lambda: None
+        self._activity = activity
         self._loop = asyncio.get_running_loop()
         self.state = "idle"
+        self._contexts: dict[Scheduler, Context] = {}
+        self._spared: Scheduler | None = None
+        self._shares = ModelShares()
+        self._running: _Running | None = None
+        self._step_ended = asyncio.Event()
         self._next_plan: asyncio.Handle | None = None
-        self._step_started = 0.0
         self._arriving = 0
 
-    async def warm_up(self) -> None:
-        """Starts the engine's threads and gives the pace its first measurement."""
+    async def warm_up(self, scheduler: Scheduler, context: Context) -> None:
+        """Starts the engine's threads and gives a model's pace its first measurement."""
         feed = Feed(0, 0, make_tokens([0] * _WARM_UP_TOKENS), make_tokens(), None)
         done: asyncio.Future[StepResult] = self._loop.create_future()
-        self._engine.start(Step([], [feed], self.scheduler.pace.threads), done.set_result)
+        self._engine.start(context, Step([], [feed], scheduler.pace.threads), done.set_result)
         result = await done
         if result.outcome is not Outcome.COMPUTED:
             raise StartupError(f"the engine cannot run this model: {result.reason}")
-        self.scheduler.pace.record(_WARM_UP_TOKENS, result.seconds)
-        self.scheduler.cache.clear()
+        scheduler.pace.record(_WARM_UP_TOKENS, result.seconds)
+        scheduler.cache.pool.ops.append(Clear())
 
-    def announce(self) -> None:
-        """A turn is being prepared, so a batch that is about to start may briefly wait for it."""
-        self._arriving += 1
+    def attach(self, scheduler: Scheduler, context: Context) -> None:
+        self._contexts[scheduler] = context
+        self.wake()
 
-    def arrived(self) -> None:
-        self._arriving -= 1
+    def detach(self, scheduler: Scheduler) -> None:
+        self._contexts.pop(scheduler, None)
 
-    def submit(self, job: Job) -> None:
-        if self.scheduler.submit(job):
-            self._engine.interrupt()
-        if self.state == "running":
-            self._engine.call_back()
+    @property
+    def schedulers(self) -> list[Scheduler]:
+        """Those that have a context."""
+        return list(self._contexts)
+
+    @contextlib.asynccontextmanager
+    async def sparing(self, scheduler: Scheduler) -> AsyncIterator[None]:
+        """Within it, the engine does not touch this scheduler's context."""
+        self._spared = scheduler
+        try:
+            while self.runs(scheduler):
+                self._step_ended.clear()
+                await self._step_ended.wait()
+            yield
+        finally:
+            self._spared = None
+            self.wake()
+
+    def runs(self, scheduler: Scheduler) -> bool:
+        return self._running is not None and self._running.scheduler is scheduler
+
+    def cut_short(self, scheduler: Scheduler) -> None:
+        """Ends the running step as soon as it can be, if it is this scheduler's."""
+        if self._running and self.runs(scheduler):
+            self._running.context.needed_back = True
+            if scheduler.cache.pool.policy.can_undo:
+                self._running.context.set_interrupted(True)
+
+    def announce(self, arriving: bool) -> None:
+        """While a turn is being prepared, a batch that is about to start may briefly wait for it."""
+        self._arriving += 1 if arriving else -1
+
+    def submit(self, scheduler: Scheduler, job: Job) -> None:
+        interrupts = scheduler.submit(job)
+        if scheduler not in self._contexts or scheduler.mode is not Mode.SERVING:
             return
-        if job.rank is Rank.INTERACTIVE or not self._arriving:
+        if running := self._running:
+            running.context.needed_back = True
+            if interrupts if running.scheduler is scheduler else running.scheduler.yields_to(job.rank):
+                running.context.set_interrupted(True)
+        elif job.rank is Rank.INTERACTIVE or not self._arriving:
             self._plan_later(0)
         elif self.state == "idle":
-            self._plan_later(max(_COLLECT_SECONDS, _COLLECT_SHARE * self.scheduler.pace.seconds_for(1)))
+            self._plan_later(max(_COLLECT_SECONDS, _COLLECT_SHARE * scheduler.pace.seconds_for(1)))
             self.state = "collecting"
 
-    def cancel(self, job: Job, interrupt: bool = True) -> None:
-        if self.scheduler.cancel(job) and interrupt:
-            self._engine.interrupt()
+    def cancel(self, scheduler: Scheduler, job: Job, interrupt: bool = True) -> None:
+        if scheduler.cancel(job) and interrupt and self._running and self.runs(scheduler):
+            self._running.context.set_interrupted(True)
         self.wake()
 
     def wake(self) -> None:
@@ -74,9 +122,11 @@ class Driver:
 
     @property
     def stalled(self) -> bool:
-        pace = self.scheduler.pace
+        if self._running is None:
+            return False
+        pace = self._running.scheduler.pace
         allowed = max(_STALL_SECONDS, _STALL_FACTOR * pace.seconds_for(pace.batch_tokens))
-        return self.state == "running" and self._loop.time() - self._step_started > allowed
+        return self._loop.time() - self._running.started > allowed
 
     def _plan_later(self, delay: float) -> None:
         if self._next_plan:
@@ -90,17 +140,24 @@ class Driver:
             self._next_plan.cancel()
             self._next_plan = None
         self.state = "cleanup"
-        if step := self.scheduler.plan():
-            self.state = "running"
-            self._step_started = self._loop.time()
-            self._engine.start(step, self._on_result)
-            self.on_busy()
-        else:
-            self.state = "idle"
-            if self.scheduler.waits_for_disk:
-                self._plan_later(_DISK_RETRY_SECONDS)
+        contexts = self._contexts
+        schedulers, shared = self._shares.order(contexts) if len(contexts) > 1 else (contexts, False)
+        for scheduler in schedulers:
+            if scheduler is not self._spared and (step := scheduler.plan(shared)):
+                self.state = "running"
+                self._running = _Running(scheduler, contexts[scheduler], self._loop.time())
+                self._engine.start(contexts[scheduler], step, self._on_result)
+                self._activity.set()
+                return
+        self.state = "idle"
+        if any(scheduler.waits_for_disk for scheduler in contexts):
+            self._plan_later(_DISK_RETRY_SECONDS)
 
     def _on_result(self, result: StepResult) -> None:
-        self.state = "cleanup"
-        self.scheduler.apply(result)
+        assert self._running
+        scheduler, _, started = self._running
+        self.state, self._running = "cleanup", None
+        self._step_ended.set()
+        self._shares.record(scheduler, self._loop.time() - started)
+        scheduler.apply(result)
         self._plan()

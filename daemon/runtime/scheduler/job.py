@@ -11,6 +11,7 @@ from llmuxd.daemon.runtime.kv.disk import StoredBlock
 from llmuxd.daemon.runtime.kv.owners import Owner, Payer
 from llmuxd.daemon.runtime.kv.pool import Lane
 from llmuxd.daemon.runtime.kv.restore import Restore
+from llmuxd.daemon.runtime.kv.spans import CacheKey
 from llmuxd.daemon.runtime.scheduler.lookup import PromptLookup
 
 
@@ -33,13 +34,14 @@ class Listener:
 class Job:
     """There are no prompt and reply phases: the lane catches up with `tokens`, and picking adds to them."""
 
-    uid: int
+    key: CacheKey
     client: int
     rank: Rank
     tokens: Tokens
     max_length: int
     picker: Picker | None  # None when reading ahead
     listener: Listener = field(default_factory=Listener)
+    arrived: float = 0.0  # when its turn did
     owner: Owner | None = None
     keeps: bool = False  # whether the owner's history will hold these tokens
     scratch: bool = False  # whether its KV is useless afterwards
@@ -69,10 +71,14 @@ class Job:
     computed_prompt: int = 0
     restored_prompt: int = 0
 
+    def end_here(self) -> None:
+        """For its listener. The job ends as if out of room, which keeps its KV for the history."""
+        self.max_length = len(self.tokens)
+
     @property
     def payer(self) -> Payer:
         is_interactive = self.rank in (Rank.INTERACTIVE, Rank.INTERACTIVE_READ_AHEAD)
-        return Payer(Client(self.uid, self.client), is_interactive)
+        return Payer(Client(self.key.uid, self.client), is_interactive)
 
     @property
     def is_held(self) -> bool:

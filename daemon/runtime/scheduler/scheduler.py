@@ -6,18 +6,16 @@ the ledger never changes under a running step.
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from enum import Enum, auto
 
 from llmuxd.daemon.common.origin import Rank
-from llmuxd.daemon.common.timings import Timing
 from llmuxd.daemon.common.tokens import Tokens, common_prefix
 from llmuxd.daemon.runtime.engine.step import Feed, Outcome, Pick, Step, StepResult
 from llmuxd.daemon.runtime.kv.cache import KvCache
 from llmuxd.daemon.runtime.kv.owners import SYSTEM
-from llmuxd.daemon.runtime.kv.restore import Restore
 from llmuxd.daemon.runtime.scheduler.admission import Admission
 from llmuxd.daemon.runtime.scheduler.batcher import Batch, Batcher
-from llmuxd.daemon.runtime.scheduler.block_allocator import BlockAllocator
+from llmuxd.daemon.runtime.scheduler.block_allocator import BlockAllocator, OnFailure
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.scheduler.pace import Pace, step_cost
 from llmuxd.protocol.errors import Code, LlmuxdError
@@ -26,53 +24,64 @@ _MIN_CHUNK_CAP = 4
 _DURABLE_DELAY_TOKENS = 256  # of replies, for which writing may be put off
 
 
-@dataclass(slots=True)
-class Counters:
-    steps: int = 0
-    batch_tokens: int = 0
-    interruptions: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    guessed_tokens: int = 0
-    accepted_guesses: int = 0
+class Mode(Enum):
+    SERVING = auto()
+    RESTING = auto()  # jobs wait for the weights, and only KV is moved
+    SPILLING = auto()  # turns are suspended, and all claimed KV goes to disk
+    SPILLING_DURABLE = auto()  # the same, for only what outlives the daemon
+    SPILLED = auto()
 
 
 class Scheduler:
     def __init__(
-        self, cache: KvCache, pace: Pace, clock: Callable[[], float], max_rows: int, speculate: bool
+        self,
+        cache: KvCache,
+        pace: Pace,
+        clock: Callable[[], float],
+        max_rows: int,
+        speculate: bool,
+        on_failure: OnFailure,
     ) -> None:
         self.cache = cache
         self.pace = pace
         self._pool = cache.pool
+        self._policy = cache.pool.policy
         self._clock = clock
-        self.allocator = BlockAllocator(cache, pace, clock)
+        self.mode = Mode.SERVING
+        self.allocator = BlockAllocator(cache, pace, clock, on_failure)
         self.admission = Admission(cache, self.allocator, pace, clock)
-        self._batcher = Batcher(self.allocator, pace, max_rows, cache.pool.can_cut, speculate)
+        self._batcher = Batcher(self.allocator, pace, max_rows, cache.pool.policy, speculate)
         self._orders = itertools.count()
         self._cancelled: list[Job] = []
         self._batch: Batch = []
         self._replying_since: float | None = None
         self._planned_at = 0.0
-        self.counters = Counters()
-        self.release_delay = Timing()
+        self.counters = cache.counters
 
     def submit(self, job: Job) -> bool:
         """Queues a job. True if the running step should be interrupted for it."""
         job.order = next(self._orders)
         self.admission.waiting.add(job)
         if job.system_length:
-            self.cache.note_system_prompt(job.uid, job.tokens[: job.system_length], job.owner)
+            self.cache.note_system_prompt(job.key, job.tokens[: job.system_length], job.owner)
         self._batcher.tag(job)
-        return (
-            self._pool.can_cut
-            and all(other.rank > job.rank or other.ended_at is not None for other, _ in self._batch)
-            and not all(self._reads_for(job, *entry) for entry in self._batch)
+        return self.yields_to(job.rank) and not all(self._reads_for(job, *entry) for entry in self._batch)
+
+    def yields_to(self, rank: Rank) -> bool:
+        """Whether the running step can be interrupted, and holds only work below this priority."""
+        return self._policy.can_undo and all(
+            other.rank > rank or other.ended_at is not None for other, _ in self._batch
         )
+
+    @property
+    def jobs(self) -> list[Job]:
+        jobs = itertools.chain(self.admission.running, self.admission.waiting)
+        return [job for job in jobs if job.ended_at is None]
 
     @staticmethod
     def _reads_for(job: Job, current: Job, feed: Feed) -> bool:
         end = feed.start + len(feed.tokens)
-        return current.uid == job.uid and common_prefix(current.tokens, job.tokens) >= end
+        return current.key == job.key and common_prefix(current.tokens, job.tokens) >= end
 
     def cancel(self, job: Job) -> bool:
         """Ends a job without a word to its listener. True if the running step is not worth finishing."""
@@ -86,7 +95,7 @@ class Scheduler:
         useful = sum(len(feed.tokens) for other, feed in self._batch if other.ended_at is None)
         wasted = sum(len(feed.tokens) for other, feed in self._batch if other.ended_at is not None)
         # A step of several recurrent sequences also moves idle ones' states, and half a move corrupts them.
-        return wasted > useful and (self._pool.can_cut or len(self._batch) == 1)
+        return wasted > useful and (self._policy.can_undo or len(self._batch) == 1)
 
     @property
     def waits_for_disk(self) -> bool:
@@ -101,25 +110,50 @@ class Scheduler:
         steps = min((job.max_length - len(job.tokens) for job in running), default=0)
         return self.pace.seconds_for(prompts) + steps * self.pace.seconds_for(len(running))
 
-    def plan(self) -> Step | None:
+    def plan(self, shared: bool = False) -> Step | None:
+        """While the engine is `shared` with another model's work, steps are kept short."""
         while self._cancelled:
             self._leave(self._cancelled.pop())
         self.cache.tidy()
+        reads_urgently = False
+        if self.mode is Mode.SERVING:
+            reads_urgently = self._fill(shared)
+        elif self.mode is Mode.RESTING:
+            self._write_ahead()
+        elif self.mode is not Mode.SPILLED:
+            self._spill()
+        if not (self._batch or self._pool.ops):
+            return None
+        ops, self._pool.ops = self._pool.ops, []
+        self._planned_at = self._clock()
+        threads = self.pace.full_threads if reads_urgently else self.pace.threads
+        return Step(ops, [feed for _, feed in self._batch], threads)
+
+    def _fill(self, shared: bool) -> bool:
+        """True if the batch reads an interactive prompt."""
         while True:
             self.admission.update()
             if not self._advance_restores():
                 break
         urgent = self.admission.urgent
-        self._batch = self._batcher.fill(self.admission.running, self._clock(), urgent)
+        self._batch = self._batcher.fill(self.admission.running, self._clock(), urgent, shared)
         if not urgent:
             self._write_ahead()
-        if not (self._batch or self._pool.ops):
-            return None
-        ops, self._pool.ops = self._pool.ops, []
-        self._planned_at = self._clock()
-        reads_urgently = urgent and not all(job.streaming for job, _ in self._batch)
-        threads = self.pace.full_threads if reads_urgently else self.pace.threads
-        return Step(ops, [feed for _, feed in self._batch], threads)
+        return urgent and not all(job.streaming for job, _ in self._batch)
+
+    def _spill(self) -> None:
+        self.suspend_all()
+        if self.cache.save_all(durable_only=self.mode is Mode.SPILLING_DURABLE):
+            self.mode = Mode.SPILLED
+
+    def suspend_all(self) -> None:
+        """Between steps. Turns wait to resume, and reading ahead ends."""
+        while self._cancelled:
+            self._leave(self._cancelled.pop())
+        for job in self.admission.running[:]:
+            self.admission.suspend(job)
+        for job in [job for job in self.admission.waiting if job.picker is None]:
+            self.admission.dismiss(job, "stop")
 
     def _write_ahead(self) -> None:
         """Writing takes cores from the engine, so it waits for first texts, and a while for whole replies."""
@@ -163,7 +197,7 @@ class Scheduler:
             if not job.stored or job.stored[0].span.start > job.computed:
                 job.listener.on_restored()
                 return
-            job.restore = Restore(disk, job.stored)
+            job.restore = self.cache.restore(job.stored)
 
     def apply(self, result: StepResult) -> None:
         batch, self._batch = self._batch, []
@@ -186,22 +220,18 @@ class Scheduler:
         self.counters.interruptions += 1
         for job, feed in batch:
             assert job.lane
-            self._pool.cut(job.lane, feed.start if self._pool.can_cut else 0)
+            self._pool.cut(job.lane, self._policy.nearest(feed.start + len(feed.tokens), feed.start))
             # Smaller chunks fit between frequent interruptions.
             job.chunk_cap = max(_MIN_CHUNK_CAP, len(feed.tokens) // 2)
 
     def _start_over(self, batch: Batch, result: StepResult) -> None:
         """The engine's cells are in an unknown state. Every job but those that caused it recomputes."""
-        self.allocator.failures += 1
-        self.allocator.on_failure(result.reason, 0)
+        self.allocator.report_failure(result.reason, 0)
         if result.outcome is Outcome.FAILED:
             for job, _ in batch:
                 if job.ended_at is None:
                     self._finish(job, LlmuxdError(Code.INTERNAL, f"the engine failed: {result.reason}"))
-        while self._cancelled:
-            self._leave(self._cancelled.pop())
-        for job in self.admission.running[:]:
-            self.admission.suspend(job)
+        self.suspend_all()
         self.cache.clear()
 
     def _advance(self, job: Job, feed: Feed, pick: Pick | Exception | None) -> None:
@@ -238,7 +268,7 @@ class Scheduler:
             self._finish(job, "stop")
         elif not job.has_picked:
             job.listener.on_progress(job.computed, len(job.tokens))
-            if job.computed == job.history_length and not self._pool.can_cut:
+            if job.computed == self._policy.snapshot_at(job.history_length):
                 # This state cannot be had again, so it stays behind and the job goes on in a copy.
                 self.admission.requeue(job)
 
@@ -247,7 +277,7 @@ class Scheduler:
         job.tokens[kept:] = added
         if kept == job.computed:
             return
-        if self._pool.can_cut and not self._pool.splits_shared_block(job.lane, kept):
+        if self._policy.reaches(job.computed, kept) and not self._pool.splits_shared_block(job.lane, kept):
             self._pool.cut(job.lane, kept)
         else:
             self.admission.requeue(job)
@@ -280,4 +310,4 @@ class Scheduler:
 
     def _leave(self, job: Job) -> None:
         self.admission.leave(job)
-        self.release_delay.record(self._clock() - (job.ended_at or 0.0))
+        self.counters.release_delay.record(self._clock() - (job.ended_at or 0.0))

@@ -5,11 +5,9 @@ import pytest
 
 from llmuxd.board.survey import Strain
 from llmuxd.daemon.observe.governor import LOW_SCORE, MISSES_TO_DEGRADE, Governor, health_score
-from llmuxd.protocol.limits import GIB, MIB
 from support.ctl import ctl
 
-# A 512 MB board with the default model loaded.
-CALM = Strain(50.0, 85.0, False, 0.0, 56 * MIB, 480 * MIB)
+CALM = Strain(50.0, 85.0, False)
 HOT = CALM._replace(temperature_c=81.0)
 WARM = CALM._replace(temperature_c=78.0)
 
@@ -35,8 +33,6 @@ class Rig:
         (HOT, "heat"),
         (HOT._replace(trip_c=None), "heat"),
         (CALM._replace(temperature_c=None, throttled=True), "heat"),
-        (CALM._replace(memory_pressure=25.0), "memory"),
-        (CALM._replace(available_bytes=10 * MIB), "memory"),
     ],
 )
 def test_it_degrades_and_recovers_one_step_at_a_time(strain, cause):
@@ -52,9 +48,8 @@ def test_it_degrades_and_recovers_one_step_at_a_time(strain, cause):
     [
         CALM,
         WARM,
-        Strain(None, None, None, None, 56 * MIB, 480 * MIB),
+        Strain(None, None, None),
         CALM._replace(temperature_c=90.0, trip_c=110.0),
-        CALM._replace(available_bytes=GIB, total_bytes=64 * GIB),
     ],
 )
 def test_ordinary_conditions_do_not_degrade(strain):

@@ -7,8 +7,8 @@ import pytest
 from llmuxd.daemon.common.tokens import make_tokens
 from llmuxd.daemon.runtime.engine.context import Context, ContextShape
 from llmuxd.daemon.runtime.engine.model import Model
-from llmuxd.daemon.runtime.engine.probe import kv_addresses
 from llmuxd.daemon.runtime.engine.step import Feed, Load, Outcome, Pick, Step
+from llmuxd.daemon.runtime.engine.tensors import data_address
 from llmuxd.daemon.runtime.kv.arena import Arena
 from llmuxd.daemon.runtime.kv.owners import Owner, OwnerKind
 from llmuxd.tools.soak.tiny_models import ARCHITECTURES
@@ -36,10 +36,15 @@ def test_the_ledger_matches_the_engines_positions_under_random_traffic(
     architecture, load, tiny_model, tmp_path
 ):
     model, context = load(tiny_model(architecture))
-    assert model.can_cut == (architecture == "llama")
-    rig = Rig(tmp_path if model.can_cut else None, can_cut=model.can_cut, engine=context, slot=32_768)
+    assert model.policy.is_paged == (architecture == "llama")
+    rig = Rig(
+        tmp_path if model.policy.is_paged else None,
+        can_cut=model.policy.is_paged,
+        engine=context,
+        slot=32_768,
+    )
     run_random_traffic(rig, seed=3, actions=4000)
-    assert rig.cache.evicted_blocks
+    assert rig.cache.counters.evicted_blocks
 
 
 class LogitReader:
@@ -76,12 +81,13 @@ def test_restored_logits_are_identical_to_never_evicted_ones(kv_type, load, smol
 
 
 def test_kv_tensors_and_staging_slots_are_16_byte_aligned(load, smol_model):
-    model, _ = load(smol_model)
-    addresses = kv_addresses(model, SHAPE)
+    _, context = load(smol_model)
+    context.run(Step([], [Feed(0, 0, make_tokens([5]), make_tokens(), None)], 1))
+    addresses = list(map(data_address, context.kv_tensors))
     assert len(addresses) == 2 * 30
     arena = Arena(4, 1001)
     slots = [ctypes.addressof(ctypes.c_char.from_buffer(arena.take("read"))) for _ in range(3)]
-    assert [address % 16 for address in (*addresses.values(), *slots)] == [0] * 63
+    assert [address % 16 for address in (*addresses, *slots)] == [0] * 63
 
 
 def test_steps_that_would_kill_the_process_are_refused_before_the_engine_sees_them(load, tiny_model):
@@ -91,7 +97,7 @@ def test_steps_that_would_kill_the_process_are_refused_before_the_engine_sees_th
         context.run(Step([], [Feed(0, 0, make_tokens([5] * 129), make_tokens(), None)], 1))
     with pytest.raises(ValueError, match="too many logit rows"):
         context.run(Step([], [Feed(0, 0, make_tokens([5]), make_tokens([5] * 9), reader)], 1))
-    assert context.run(Step([Load(0, memoryview(bytearray(64)))], [], 1)).outcome is Outcome.BAD_LOAD
+    assert context.run(Step([Load(0, memoryview(bytearray(64)))], [], 1)).outcome is Outcome.LOST
 
 
 @pytest.mark.parametrize(("needed_back", "picked"), [(False, [11, 12, 13, 14]), (True, [11])])

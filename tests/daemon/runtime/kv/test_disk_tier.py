@@ -8,7 +8,7 @@ from llmuxd.daemon.runtime.kv.cache import MAX_FRAGMENTATION
 from llmuxd.daemon.runtime.kv.owners import NOBODY, Owner, OwnerKind
 from llmuxd.daemon.runtime.kv.wear import WriteAllowance
 from llmuxd.protocol.limits import GIB, MIB, Limits
-from support.rig import Rig, converse, push_out, text
+from support.rig import Rig, converse, key_of, push_out, text
 
 
 def stored(directory):
@@ -69,7 +69,7 @@ def test_kv_is_released_in_step_with_a_trimmed_history(tmp_path):
     converse(rig, 1, text(1, 160), OwnerKind.NAMED)
     rig.cache.persist(Owner(OwnerKind.NAMED, 1))
     rig.run()
-    rig.cache.follow(Owner(OwnerKind.NAMED, 1), 0, make_tokens(text(1, 48) + text(2, 10)))
+    rig.cache.follow(Owner(OwnerKind.NAMED, 1), key_of(0), make_tokens(text(1, 48) + text(2, 10)))
     rig.run()
     assert (rig.pool.used_blocks, len(stored(tmp_path))) == (3, 3)
 

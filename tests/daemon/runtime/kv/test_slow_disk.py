@@ -30,7 +30,7 @@ def test_the_same_disk_is_waited_for_by_a_slow_engine_and_not_by_a_fast_one(slow
     rig = Rig(tmp_path)
     rig.slowdown, rig.io_seconds = slowdown, 0.4
     recomputed = recomputed_in_rotation(rig)
-    assert (recomputed == 0, rig.scheduler.allocator.failures == 0) == (waits, waits)
+    assert (recomputed == 0, rig.cache.counters.allocation_failures == 0) == (waits, waits)
     assert waits or rig.now < 12 * 230 / 16 * 0.4 / 4
 
 
@@ -53,7 +53,7 @@ def test_a_hung_read_is_waited_for_once_and_the_disk_is_used_again_when_it_answe
     rig.disk_is_stuck = False
     rig.run()
     assert (rig.disk.state, converse(rig, 3, [*text(3, 100), 5]).computed_prompt) == ("on", 1)
-    assert rig.disk.io.arena.in_use("read") == 0
+    assert rig.arena.in_use("read") == 0
 
 
 def test_a_hung_write_is_waited_for_once_even_by_the_turns_whose_blocks_it_holds(tmp_path):

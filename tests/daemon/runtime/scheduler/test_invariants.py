@@ -10,7 +10,7 @@ from support.rig import Rig, run_random_traffic
 def test_with_a_disk_tier(seed, tmp_path):
     rig = Rig(tmp_path, limits=Limits(kv_disk_bytes=[2**30, 40_000][seed % 2]))
     jobs = run_random_traffic(rig, seed, 4000)
-    assert rig.scheduler.admission.suspensions and rig.cache.evicted_blocks
+    assert rig.cache.counters.suspensions and rig.cache.counters.evicted_blocks
     assert any(job.restored_prompt for job in jobs)
     assert rig.disk.errors == 0
     assert len(list(tmp_path.glob("*/*"))) == rig.disk.block_count

@@ -239,7 +239,7 @@ def test_a_slow_engine_is_not_mistaken_for_a_slow_disk(tmp_path):
         for number, length in enumerate((40, 150, 70), first):
             rig.submit(text(number, length), text(0, 20), owner=Owner(OwnerKind.SESSION, number), keeps=True)
         rig.run()
-    assert (rig.scheduler.allocator.failures, rig.disk.bytes_written > 0) == (0, True)
+    assert (rig.cache.counters.allocation_failures, rig.disk.bytes_written > 0) == (0, True)
 
 
 def test_a_step_of_several_sequences_that_cannot_be_cut_is_never_interrupted():

@@ -76,7 +76,7 @@ def test_short_work_passes_long_work_and_cancelled_work_is_freed_at_once():
 
 
 def test_a_turn_is_sized_by_the_history_that_it_may_have_to_trim():
-    history = History(messages=(Message("user", "x" * 400),) * 20, stem=make_tokens([0] * 2000))
+    history = History(messages=(Message("user", "x" * 400),) * 20, prefix=make_tokens([0] * 2000))
     roomy, full = (Window(None, tokens, 128 * 1024, may_drop=True) for tokens in (8192, 2048))
     assert roomy.fitting_work(history, 10, room=256) < history.size < full.fitting_work(history, 10, room=256)
 

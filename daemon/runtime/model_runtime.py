@@ -1,0 +1,334 @@
+"""One model's weights, context, KV ledger and scheduler.
+
+It is opened and closed in layers: tokenizer, weights, pool. Its jobs outlive them all, so closing only
+suspends turns. Only `Residency` opens or closes it, one change at a time.
+"""
+
+import asyncio
+import contextlib
+import gc
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from llmuxd.daemon.common.counters import Counters
+from llmuxd.daemon.common.errors import StartupError
+from llmuxd.daemon.common.origin import Rank
+from llmuxd.daemon.common.tokens import Tokens
+from llmuxd.daemon.common.workers import TextWorkers, Worker
+from llmuxd.daemon.config import Config
+from llmuxd.daemon.memory.allocator import move_to_huge_pages, return_free_pages
+from llmuxd.daemon.memory.lending import LendableMemory
+from llmuxd.daemon.memory.plan import POOL_STEP, Lease
+from llmuxd.daemon.runtime.engine.context import BATCH_TOKENS, Context
+from llmuxd.daemon.runtime.engine.sampler import Sampler
+from llmuxd.daemon.runtime.engine.tensors import buffers_of, data_address
+from llmuxd.daemon.runtime.engine.weights import Weights
+from llmuxd.daemon.runtime.kv.arena import Arena
+from llmuxd.daemon.runtime.kv.cache import KvCache
+from llmuxd.daemon.runtime.kv.disk import DiskTier
+from llmuxd.daemon.runtime.kv.owners import Owner
+from llmuxd.daemon.runtime.kv.pool import Pool
+from llmuxd.daemon.runtime.kv.spans import CacheKey
+from llmuxd.daemon.runtime.kv.spill import Spiller
+from llmuxd.daemon.runtime.loading import Blueprint
+from llmuxd.daemon.runtime.scheduler.block_allocator import OnFailure
+from llmuxd.daemon.runtime.scheduler.driver import Driver
+from llmuxd.daemon.runtime.scheduler.job import Job
+from llmuxd.daemon.runtime.scheduler.pace import Pace
+from llmuxd.daemon.runtime.scheduler.scheduler import Mode, Scheduler
+
+_MAX_RUNNING = 16
+_SPILL_SECONDS = 20.0  # after which the rest is dropped, to be recomputed
+_POLL_SECONDS = 0.002
+_REPLY_TOKENS = 512  # of room that a pool is given at a time, for a turn that may write more
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all runtimes use."""
+
+    config: Config
+    driver: Driver
+    loader: Worker
+    text_workers: TextWorkers
+    disk: DiskTier | None
+    counters: Counters
+    on_kv_failure: OnFailure
+    demand: asyncio.Event = field(default_factory=asyncio.Event)  # set when a request needs more than is open
+
+
+class ModelRuntime:
+    def __init__(
+        self, blueprint: Blueprint, shared: Shared, load_seconds: float, weights: Weights | None = None
+    ) -> None:
+        """The blueprint's model is open, with `weights` or as a tokenizer."""
+        self.blueprint = blueprint
+        self.name = blueprint.file.name
+        self._shared = shared
+        self._driver = shared.driver
+        config, shape = shared.config, blueprint.shape
+        lanes = shape.sequences - 1
+        pool = Pool(0, lanes, config.block_tokens, blueprint.model.policy)
+        disk = shared.disk if blueprint.lease.needs.uses_disk else None
+        self.cache = KvCache(
+            pool, Spiller(pool, disk, config.keep_system_prompts) if disk else None, shared.counters
+        )
+        # One lane is left over, so that a prefix can always be shared from cache.
+        pace = Pace(shape.threads, BATCH_TOKENS, min(_MAX_RUNNING, lanes - 1))
+        self.scheduler = Scheduler(
+            self.cache, pace, time.monotonic, shape.sequences, config.speculate, shared.on_kv_failure
+        )
+        self.sampler = Sampler()
+        self.lease: Lease | None = Lease(blueprint.lease.needs, has_weights=weights is not None)
+        self.can_tokenize = True
+        self.is_loading = False
+        self._weights = weights
+        self._context: Context | None = None
+        self._is_pool_trimmed = False
+        self._pool_resources = contextlib.ExitStack()
+        self.tokenizing: list[Rank] = []  # one for each piece of text work under way
+        self.loads = int(weights is not None)
+        self.opened_at = self.closed_at = self.used_at = time.monotonic()
+        self.used_by = Rank.READ_AHEAD
+        self.load_seconds = load_seconds
+        self.take_back_seconds = self.close_seconds = 0.0
+
+    # Work
+
+    def cache_key(self, uid: int) -> CacheKey:
+        return CacheKey(uid, self.blueprint.kv_fingerprint)
+
+    def submit(self, job: Job) -> None:
+        self._driver.submit(self.scheduler, job)
+        if not self.is_serving or job.max_length > self.pool_tokens:
+            self._shared.demand.set()
+
+    def cancel(self, job: Job, interrupt: bool = True) -> None:
+        if job.picker:
+            self.mark_used(job.rank)
+        self._driver.cancel(self.scheduler, job, interrupt)
+
+    def set_paused(self, job: Job, paused: bool) -> None:
+        job.paused = paused
+        self._driver.wake()
+        self._shared.demand.set()
+
+    def follow(self, owner: Owner, uid: int, tokens: Tokens) -> None:
+        self.cache.follow(owner, self.cache_key(uid), tokens)
+        self._driver.wake()
+
+    def persist(self, owner: Owner) -> None:
+        self.cache.persist(owner)
+        self._driver.wake()
+
+    @contextlib.contextmanager
+    def tokenizer(self, rank: Rank) -> Iterator[None]:
+        """Keeps the model open. It must be `can_tokenize`."""
+        self.tokenizing.append(rank)
+        try:
+            yield
+        finally:
+            self.tokenizing.remove(rank)
+            if rank is not Rank.READ_AHEAD:
+                self.mark_used(rank)
+
+    def mark_used(self, rank: Rank) -> None:
+        self.used_at, self.used_by = time.monotonic(), rank
+
+    @property
+    def turn_jobs(self) -> list[Job]:
+        """The jobs that someone is waiting for."""
+        return [job for job in self.scheduler.jobs if job.picker and not job.paused]
+
+    # What it holds
+
+    @property
+    def has_weights(self) -> bool:
+        return self._weights is not None
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.lease.pool_tokens if self.lease and self._context else 0
+
+    @property
+    def is_serving(self) -> bool:
+        return self._context is not None and self.scheduler.mode is Mode.SERVING
+
+    @property
+    def memories(self) -> list[LendableMemory]:
+        return [
+            each
+            for each in (self._weights and self._weights.memory, self._context and self._context.kv)
+            if each
+        ]
+
+    @property
+    def is_lent(self) -> bool:
+        return self._weights is not None and self._weights.memory.is_lent
+
+    @property
+    def mapped_bytes(self) -> int:
+        return self.blueprint.lease.needs.weights if self.has_weights and self.blueprint.is_mapped else 0
+
+    @property
+    def swap_seconds(self) -> float:
+        """What it last cost to close this model and to have it back."""
+        return self.load_seconds + self.close_seconds
+
+    def least_lease(self, jobs: list[Job]) -> Lease:
+        longest = max((min(job.max_length, len(job.tokens) + _REPLY_TOKENS) for job in jobs), default=0)
+        tokens = max(self.blueprint.least_pool_tokens, longest + -longest % POOL_STEP)
+        return self.blueprint.lease.with_pool(min(tokens, self.blueprint.lease.pool_tokens))
+
+    # Opening
+
+    async def open(self, lease: Lease) -> None:
+        """Takes all that `lease` covers. Raises StartupError, and is then closed."""
+        self.is_loading = lease.has_weights
+        try:
+            if self._context and lease.pool_tokens != self.pool_tokens:
+                await self.close_pool()
+            if lease.has_weights and not await self._take_back():
+                await self.close()
+            started, self.lease = time.monotonic(), lease
+            if is_cold := not self.can_tokenize:
+                self._weights = await self._shared.loader.run(self._load, lease.has_weights)
+                self.loads += lease.has_weights
+            if lease.pool_tokens and not self._context:
+                await self._open_pool(lease)
+            self.can_tokenize = True
+            self.opened_at = time.monotonic()
+            if is_cold and lease.has_weights:
+                self.load_seconds = self.opened_at - started
+        except Exception:
+            await self.close()
+            raise
+        finally:
+            self.is_loading = False
+
+    def _load(self, with_weights: bool) -> Weights | None:
+        file = self.blueprint.file
+        if file.current() != file:
+            raise StartupError(f"the model {file.path} was removed or replaced while it was unloaded")
+        if with_weights:
+            return self.blueprint.load_weights()
+        self.blueprint.model.load(dry_run=True)
+        return None
+
+    async def _open_pool(self, lease: Lease) -> None:
+        shape = replace(self.blueprint.shape, cells=lease.pool_tokens)
+        context = await self._shared.loader.run(Context, self.blueprint.model, shape)
+        self._is_pool_trimmed = False
+        self._pool_resources.callback(context.close)
+        self._pool_resources.enter_context(self.sampler.reading(context))
+        self.cache.reset(lease.pool_tokens, Arena(lease.staging_slots, lease.block_bytes))
+        if not self.scheduler.pace.seconds_for(1):
+            await self._driver.warm_up(self.scheduler, context)
+            self._shared.counters.kv_alignment = math.gcd(4096, *map(data_address, context.kv_tensors))
+            await self._shared.loader.run(move_to_huge_pages, buffers_of(context.kv_tensors))
+        self._context, self.scheduler.mode = context, Mode.SERVING
+        self._driver.attach(self.scheduler, context)
+
+    # Idle memory
+
+    async def lend_weights(self, trim_pool: bool = False) -> None:
+        """Lets the kernel take them. With `trim_pool`, the part of the pool that was never used is freed."""
+        weights, context, loader = self._weights, self._context, self._shared.loader
+        if weights is None or self.is_lent:
+            return
+        self.scheduler.mode = Mode.RESTING
+        self._driver.cut_short(self.scheduler)
+        async with self._driver.sparing(self.scheduler):
+            if context and trim_pool and not self._is_pool_trimmed:
+                if not context.kv_tensors:
+                    await self._driver.warm_up(self.scheduler, context)
+                await loader.run(context.kv.drop_zeros)
+                self._is_pool_trimmed = True
+            await loader.run(weights.lend)
+
+    @property
+    def pinned_kv_bytes(self) -> int:
+        if self._context is None or self._context.kv.is_lent:
+            return 0
+        return self.cache.pool.peak_blocks * self.cache.pool.block_tokens * self.blueprint.lease.needs.token
+
+    async def lend_pool(self) -> None:
+        """After the weights, and only if it can be had again from the disk."""
+        context = self._context
+        if context and await self.spill():
+            async with self._driver.sparing(self.scheduler):
+                await self._shared.loader.run(context.kv.lend)
+        self.scheduler.mode = Mode.RESTING
+
+    async def _take_back(self) -> bool:
+        """False if there are no weights, or those that the kernel took cannot be read again."""
+        if self._weights and self.is_lent:
+            started, read_before = time.monotonic(), self._weights.bytes_read_again
+            try:
+                await self._shared.loader.run(self._weights.take_back)
+            except (StartupError, OSError):
+                return False
+            if self._weights.bytes_read_again == read_before:
+                self.take_back_seconds = time.monotonic() - started
+            self.scheduler.mode = Mode.SERVING
+            self._driver.wake()
+        return self.has_weights
+
+    # Closing
+
+    async def spill(self, mode: Mode = Mode.SPILLING) -> bool:
+        """Suspends every turn and writes KV to disk. False if some could not be kept."""
+        scheduler, disk = self.scheduler, self.cache.disk
+        if not self._context:
+            return True
+        scheduler.mode = mode
+        for lane in self.cache.pool.lanes:
+            lane.unsaved = None  # the disk may have refused or dropped some since they were listed
+        self._driver.cut_short(scheduler)
+        self._driver.wake()
+        deadline = time.monotonic() + _SPILL_SECONDS
+        while scheduler.mode is mode or self._driver.runs(scheduler) or self.cache.is_writing:
+            if time.monotonic() > deadline or self._driver.stalled or (disk and disk.stalled):
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return disk is not None and disk.state == "on"
+
+    async def close_pool(self) -> None:
+        started = time.monotonic()
+        computed = sum(job.computed for job in self.turn_jobs)
+        is_saved = await self.spill()
+        async with self._driver.sparing(self.scheduler):
+            self._driver.detach(self.scheduler)
+        self.scheduler.suspend_all()
+        if self._context:
+            self.closed_at = time.monotonic()
+            recomputing = 0.0 if is_saved else self.scheduler.pace.seconds_to_read(computed)
+            self.close_seconds = self.closed_at - started + recomputing
+        self._context = None
+        self.cache.reset(0, Arena(0, 0))
+        await self._shared.loader.run(self._pool_resources.close)
+        return_free_pages()
+        self.lease = self.lease and self.lease.with_pool(0)
+
+    async def close(self) -> None:
+        if self.lease is None:
+            return
+        await self.close_pool()
+        self.can_tokenize = False
+        while self.tokenizing:
+            await asyncio.sleep(_POLL_SECONDS)
+        # The work of a turn that was aborted may still be on its thread.
+        await self._shared.text_workers.drain()
+        if self._weights:
+            self._weights.close()
+        self._weights = None
+        self.blueprint.vocabulary.clear_caches()
+        await self._shared.loader.run(self._free)
+        self.lease = None
+
+    def _free(self) -> None:
+        self.blueprint.model.close()
+        gc.collect()
+        return_free_pages()

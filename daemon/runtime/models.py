@@ -1,0 +1,174 @@
+"""The models as requests see them: found by name, and waited for until they are in memory.
+
+It records what is wanted. `Residency` brings that about.
+"""
+
+import asyncio
+import time
+import weakref
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from llmuxd.daemon.common.origin import Rank
+from llmuxd.daemon.memory.plan import MemoryPlan
+from llmuxd.daemon.runtime.kv.owners import Owner
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
+from llmuxd.daemon.storage.catalog import Catalog
+from llmuxd.daemon.storage.model_file import ModelFile
+from llmuxd.protocol.errors import Code, LlmuxdError
+
+_KEPT_UNLOADED = 2  # models, besides the default, whose rehearsal is remembered
+_REFUSAL_SECONDS = 60.0
+_MOST_REFUSALS = 16
+
+
+class Need(Enum):
+    TOKENIZER = auto()
+    TURN = auto()  # it can begin with the tokenizer, but the weights are loaded with it
+    WEIGHTS = auto()
+
+
+@dataclass(eq=False)
+class Waiter:
+    file: ModelFile
+    need: Need
+    rank: Rank
+    since: float = field(default_factory=time.monotonic)
+    met: "asyncio.Future[ModelRuntime]" = field(default_factory=asyncio.Future)
+
+
+class Models:
+    def __init__(self, default: ModelRuntime, catalog: Catalog, shared: Shared) -> None:
+        self.default = default
+        self.catalog = catalog
+        self._shared = shared
+        self._base = default.blueprint.plan.with_leases()
+        # A runtime lasts while it is in memory, was lately, or has a request that holds it.
+        self._runtimes = weakref.WeakValueDictionary({default.blueprint.file: default})
+        self._kept: list[ModelRuntime] = []
+        self._refusals: dict[ModelFile, tuple[float, LlmuxdError]] = {}
+        self.waiters: list[Waiter] = []
+        self.sleepers: list[asyncio.Future[None]] = []
+        self.holders: set[object] = set()
+        self.sleep_asked_at = float("-inf")
+        self._stopped_by: LlmuxdError | None = None
+        self.most_planned = default.blueprint.plan.total
+
+    @property
+    def runtimes(self) -> list[ModelRuntime]:
+        return list(self._runtimes.values())
+
+    @property
+    def resident(self) -> list[ModelRuntime]:
+        return [runtime for runtime in self._runtimes.values() if runtime.lease]
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self._base.with_leases(
+            *(runtime.lease for runtime in self._runtimes.values() if runtime.lease)
+        )
+
+    def of_file(self, file: ModelFile) -> ModelRuntime | None:
+        return self._runtimes.get(file)
+
+    def named(self, name: str | None) -> ModelRuntime | None:
+        """The latest runtime under a name that `find` gave. It reads no file."""
+        if name is None:
+            return self.default
+        return next((runtime for runtime in reversed(self.runtimes) if runtime.name == name), None)
+
+    def find(self, name: str | None) -> ModelFile:
+        """A model that is in memory goes on serving when its file is deleted, or replaced by a bad one."""
+        file = self.catalog.find(name)
+        if file and file in self._runtimes:
+            return file
+        until, refusal = self._refusals.get(file, (0.0, None)) if file else (0.0, None)
+        if file and time.monotonic() >= until:
+            return file
+        if (old := self.named(file.name if file else name)) and old.lease:
+            return old.blueprint.file
+        raise copy_of(refusal) if refusal else self.catalog.not_found(name)
+
+    async def get(self, name: str | None, need: Need, rank: Rank) -> ModelRuntime:
+        """Waits only if the model has never been rehearsed, or for `Need.WEIGHTS`."""
+        file = self.find(name)
+        if (runtime := self.of_file(file)) and (need is not Need.WEIGHTS or runtime.is_serving):
+            return runtime
+        try:
+            return await self.wait_for(file, need, rank)
+        except LlmuxdError:
+            if self.find(name) == file:
+                raise
+        return await self.get(name, need, rank)
+
+    async def wait_for(self, file: ModelFile, need: Need, rank: Rank) -> ModelRuntime:
+        if self._stopped_by:
+            raise copy_of(self._stopped_by)
+        self.waiters.append(waiter := Waiter(file, need, rank))
+        self._shared.demand.set()
+        try:
+            return await waiter.met
+        finally:
+            self.waiters.remove(waiter)
+
+    def keep(self, runtime: ModelRuntime) -> None:
+        """For a runtime that has been opened."""
+        self._runtimes[runtime.blueprint.file] = runtime
+        if runtime.name == self.default.name and runtime is self.named(runtime.name):
+            self.default = runtime
+        others = [other for other in self._kept if other is not runtime]
+        forgotten = [other for other in others if not other.lease][:-_KEPT_UNLOADED]
+        self._kept = [*(other for other in others if other not in forgotten), runtime]
+
+    def note_plan(self) -> None:
+        self.most_planned = max(self.most_planned, self.plan.total)
+
+    def remember_refusal(self, file: ModelFile, error: LlmuxdError) -> None:
+        """A rehearsal can cost other models their pools, so an app that retries must not repeat it."""
+        if len(self._refusals) >= _MOST_REFUSALS:
+            del self._refusals[next(iter(self._refusals))]
+        self._refusals[file] = (time.monotonic() + _REFUSAL_SECONDS, error)
+
+    def forget_kv(self, owner: Owner) -> None:
+        for runtime in self._runtimes.values():
+            runtime.cache.forget(owner)
+        if self._shared.disk is not None:
+            self._shared.disk.release(owner)
+        self._shared.driver.wake()
+
+    def sleep(self, holder: object | None) -> "asyncio.Future[None]":
+        """Done once every model is closed. Turns then wait for as long as there is a holder."""
+        if holder is not None:
+            self.holders.add(holder)
+        self.sleep_asked_at = time.monotonic()
+        asleep: asyncio.Future[None] = asyncio.Future()
+        self.sleepers.append(asleep)
+        self._shared.demand.set()
+        return asleep
+
+    def end_hold(self, holder: object | None = None) -> None:
+        """Ends one holder's hold, or all of them."""
+        if holder is None or holder in self.holders:
+            self.holders = set() if holder is None else self.holders - {holder}
+            self.sleep_asked_at = float("-inf")
+            self._shared.demand.set()
+
+    def stop(self, error: LlmuxdError) -> None:
+        self._stopped_by = error
+        futures: list[asyncio.Future[Any]] = [*(waiter.met for waiter in self.waiters), *self.sleepers]
+        for future in futures:
+            if not future.done():
+                future.set_exception(copy_of(error))
+
+
+def copy_of(error: LlmuxdError) -> LlmuxdError:
+    """An error that is raised many times would collect their tracebacks, and the requests in those."""
+    return LlmuxdError(error.code, error.message, **error.details)
+
+
+def too_little_memory(name: str, needed: int, available: int, retry_after_ms: int) -> LlmuxdError:
+    message = f"{name} needs {needed >> 20} MiB, and other programs leave it {max(0, available) >> 20} MiB"
+    return LlmuxdError(
+        Code.OUT_OF_MEMORY, message, asked=needed, free=max(0, available), retry_after_ms=retry_after_ms
+    )

@@ -1,0 +1,162 @@
+"""The one task that opens and closes models: on demand, for `sleep`, when idle and when memory is scarce."""
+
+import asyncio
+import logging
+import time
+
+from llmuxd.board.headroom import Headroom
+from llmuxd.daemon.common.events import EventLog
+from llmuxd.daemon.runtime.model_loader import ModelLoader
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
+from llmuxd.daemon.runtime.models import Models
+from llmuxd.protocol.limits import MIB
+from llmuxd.protocol.status import Sleep
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1.0
+# While a request waits for a model, it looks again this often: a share of a swap, within bounds.
+_RETRY_SHARE, _LEAST_RETRY_SECONDS = 0.05, 0.01
+# Kernels also take lent memory to make room for page cache, so on a roomy machine it is lent only once it has
+# been quiet. On a board it is lent at once: after this many times what taking it back cost, within bounds.
+_LEND_FACTOR, _LEAST_LEND_SECONDS, _QUIET_SECONDS = 20, 0.5, 20.0
+_ROOMY_FACTOR = 3  # of what the models hold, that a roomy machine has to spare
+_MOST_PINNED_KV_BYTES = 48 * MIB  # more is worth the wear of writing it, so that it can be lent
+_TOKENIZER_SECONDS = 5.0
+# Loading from slow flash is itself reported as pressure, for about this long afterwards.
+_OWN_PRESSURE_SECONDS = 30.0
+
+
+class Residency:
+    def __init__(
+        self, models: Models, loader: ModelLoader, shared: Shared, headroom: Headroom, events: EventLog
+    ) -> None:
+        self._models = models
+        self._loader = loader
+        self._demand = shared.demand
+        self._idle_sleep_seconds = (shared.config.idle_sleep_ms or float("inf")) / 1000
+        self._headroom = headroom
+        self._events = events
+        self._next_check = 0.0
+        self._cause = None if models.default.has_weights else "memory"
+        self._sleeps = self._wakes = 0
+        self._woke_at = float("-inf")
+
+    def describe(self) -> Sleep:
+        return {
+            "asleep": self._cause is not None,
+            "held": bool(self._models.holders),
+            "cause": self._cause,
+            "sleeps": self._sleeps,
+            "wakes": self._wakes,
+        }
+
+    async def run(self) -> None:
+        while True:
+            self._demand.clear()
+            if await self._change_one():
+                await asyncio.sleep(0)  # for those who were waiting to take hold of their model
+                continue
+            delay = self._delay()
+            timer = None if delay is None else asyncio.get_running_loop().call_later(delay, self._demand.set)
+            await self._demand.wait()
+            if timer:
+                timer.cancel()
+
+    def _delay(self) -> float | None:
+        """With no model in memory and nobody waiting, it does not poll."""
+        models = self._models
+        may_need_more = any(
+            job.max_length > each.pool_tokens for each in models.runtimes for job in each.turn_jobs
+        )
+        if models.waiters or may_need_more:
+            swap_seconds = max(runtime.swap_seconds for runtime in models.runtimes)
+            is_slow = models.holders or self._cause == "memory"
+            return _CHECK_SECONDS / 4 if is_slow else max(_LEAST_RETRY_SECONDS, _RETRY_SHARE * swap_seconds)
+        return max(0.0, self._next_check - time.monotonic()) if models.resident else None
+
+    async def _change_one(self) -> bool:
+        if self._models.sleepers:
+            await self._sleep("asked")
+            sleepers, self._models.sleepers = self._models.sleepers, []
+            for sleeper in sleepers:
+                if not sleeper.done():
+                    sleeper.set_result(None)
+            return True
+        if time.monotonic() >= self._next_check:
+            await self._check()
+            self._next_check = time.monotonic() + min(_CHECK_SECONDS, max(0.05, self._idle_sleep_seconds / 2))
+        for shortfall in self._loader.shortfalls():
+            if await self._loader.serve(shortfall):
+                self._note_state("idle")
+                return True
+        return False
+
+    async def _sleep(self, cause: str) -> None:
+        for runtime in self._models.resident:
+            await runtime.close()
+        self._note_state(cause)
+
+    def _note_state(self, cause: str) -> None:
+        is_awake = any(runtime.has_weights for runtime in self._models.runtimes)
+        if is_awake and self._cause:
+            self._cause, self._wakes, self._woke_at = None, self._wakes + 1, time.monotonic()
+            self._events.add("woke")
+        elif not (is_awake or self._cause):
+            self._cause, self._sleeps = cause, self._sleeps + 1
+            self._events.add("slept", cause == "memory", cause=cause)
+            if cause == "memory":
+                log.warning("memory is scarce, so every model was unloaded")
+
+    async def _check(self) -> None:
+        resident = self._models.resident
+        if not resident:
+            return
+        idle_seconds = min(map(_idle_seconds, resident))
+        has_settled = time.monotonic() - self._woke_at > _OWN_PRESSURE_SECONDS and idle_seconds > 0
+        spare = self._loader.spare_bytes()
+        if spare < 0 or (has_settled and self._headroom.is_thrashing()):
+            await self._give_back(resident)
+        elif idle_seconds >= self._idle_sleep_seconds and not self._models.waiters:
+            await self._sleep("idle")
+        for runtime in self._models.resident:
+            await self._rest(runtime, spare)
+
+    async def _give_back(self, resident: list[ModelRuntime]) -> None:
+        """First the pools, and at the next check the least needed model, for as long as memory is scarce."""
+        if with_pools := [runtime for runtime in resident if runtime.pool_tokens]:
+            for runtime in with_pools:
+                # Saving KV can take a board seconds, and the kernel may need the weights sooner.
+                await runtime.lend_weights()
+                await runtime.close_pool()
+                self._events.add("KV pool given back", True, model=runtime.name)
+        else:
+            await self._unload(max(resident, key=_idle_seconds), "memory")
+
+    async def _unload(self, runtime: ModelRuntime, cause: str) -> None:
+        await runtime.close()
+        self._events.add("model unloaded", cause == "memory", model=runtime.name, reason=cause)
+        self._note_state(cause)
+
+    async def _rest(self, runtime: ModelRuntime, spare: int) -> None:
+        idle_seconds = _idle_seconds(runtime)
+        if not runtime.has_weights or runtime is not self._models.named(runtime.name):
+            if idle_seconds > _TOKENIZER_SECONDS:
+                await self._unload(runtime, "idle")
+            return
+        if runtime.scheduler.jobs or runtime.scheduler.admission.running:
+            return
+        is_tight = spare < _ROOMY_FACTOR * sum(lease.total for lease in self._models.plan.leases)
+        soon = min(max(_LEND_FACTOR * runtime.take_back_seconds, _LEAST_LEND_SECONDS), _QUIET_SECONDS)
+        if idle_seconds > (soon if is_tight else _QUIET_SECONDS):
+            await runtime.lend_weights(trim_pool=is_tight)
+        disk = runtime.cache.disk
+        is_worth_saving = is_tight and runtime.pinned_kv_bytes > _MOST_PINNED_KV_BYTES
+        if idle_seconds > _QUIET_SECONDS and is_worth_saving and disk and disk.state == "on":
+            await runtime.lend_pool()
+
+
+def _idle_seconds(runtime: ModelRuntime) -> float:
+    if runtime.turn_jobs or runtime.tokenizing:
+        return 0.0
+    return time.monotonic() - max(runtime.used_at, runtime.opened_at)

@@ -1,0 +1,99 @@
+"""A GGUF file, and what can be told of it without loading it."""
+
+import os
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+_SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.DOTALL)
+_STRING, _ARRAY = 8, 9
+_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_MOST_ENTRIES = 4096
+_LONGEST_READ = 256
+
+
+def shards(path: Path) -> list[Path]:
+    """The engine is given the first file of a split model, and finds the others by its name."""
+    if not (name := _SHARD_NAME.fullmatch(path.name)):
+        return [path]
+    others = (path.with_name(f"{name[1]}{number:05}{name[3]}") for number in range(2, int(name[4]) + 1))
+    return [path, *filter(Path.exists, others)]
+
+
+def is_later_shard(path: Path) -> bool:
+    name = _SHARD_NAME.fullmatch(path.name)
+    return name is not None and int(name[2]) > 1
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """One version of a model's files: it is not equal to the one that replaces it."""
+
+    name: str
+    path: Path
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def at(cls, name: str, path: Path) -> "ModelFile":
+        stats = [shard.stat() for shard in shards(path)]
+        return cls(name, path, sum(each.st_size for each in stats), max(each.st_mtime_ns for each in stats))
+
+    def current(self) -> "ModelFile | None":
+        """What is at its path now."""
+        try:
+            return ModelFile.at(self.name, self.path)
+        except OSError:
+            return None
+
+
+class Header(NamedTuple):
+    kind: str  # "chat", "embedding" or "adapter"
+    vocab_size: int
+
+
+def read_header(path: Path) -> Header:
+    """Reads no further than the start of the vocabulary. Damage is left for the engine to describe."""
+    found: dict[bytes, bytes | int] = {}
+    try:
+        with path.open("rb") as file:
+            magic, _, _, entries = _unpack("4sIQQ", file)
+            for _ in range(min(entries, _MOST_ENTRIES) if magic == b"GGUF" else 0):
+                key, (value_type,) = _string(file), _unpack("I", file)
+                if key == b"tokenizer.ggml.tokens":
+                    found[b"vocab_size"] = _unpack("IQ", file)[1]
+                    break
+                # Most keys begin with the architecture's name.
+                found[key.partition(b".")[2]] = _value(value_type, file)
+    except (OSError, struct.error, KeyError, ValueError, OverflowError, RecursionError):
+        pass
+    is_embedder = found.get(b"pooling_type") or found.get(b"attention.causal") == 0
+    kind = "adapter" if found.get(b"type") == b"adapter" else "embedding" if is_embedder else "chat"
+    return Header(kind, int(found.get(b"vocab_size") or 0))
+
+
+def _unpack(layout: str, file: BinaryIO) -> tuple[Any, ...]:
+    return struct.unpack("<" + layout, file.read(struct.calcsize("<" + layout)))
+
+
+def _string(file: BinaryIO) -> bytes:
+    (length,) = _unpack("Q", file)
+    text = file.read(min(length, _LONGEST_READ))
+    file.seek(length - len(text), os.SEEK_CUR)
+    return text
+
+
+def _value(value_type: int, file: BinaryIO) -> bytes | int:
+    if value_type == _STRING:
+        return _string(file)
+    if value_type != _ARRAY:
+        return int.from_bytes(file.read(_SCALAR_BYTES[value_type]), "little")
+    item_type, count = _unpack("IQ", file)
+    if item_type in _SCALAR_BYTES:
+        file.seek(count * _SCALAR_BYTES[item_type], os.SEEK_CUR)
+    else:
+        for _ in range(count):
+            _value(item_type, file)
+    return b""

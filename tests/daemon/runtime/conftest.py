@@ -1,0 +1,1 @@
+from support.tiny_daemon import connect  # noqa: F401

@@ -1,0 +1,213 @@
+"""Several models, by name, in one budget."""
+
+import struct
+
+import gguf
+import pytest
+
+from llmuxd.protocol.limits import MIB
+from llmuxd.tools.pull.catalog import RECIPES
+from llmuxd.tools.pull.fetch import pull_recipe
+from llmuxd.tools.soak.tiny_models import write_tiny_model
+from support.daemon import wait_until
+from support.tiny_daemon import chat_request, computed, restart, start_unending
+from support.wire import Wire
+
+LONG = "the history goes on and on. " * 10
+
+
+@pytest.fixture
+def store(tmp_path):
+    write_tiny_model(tmp_path / "first.gguf", "llama", context=32_768)
+    write_tiny_model(tmp_path / "second.gguf", "llama", seed=1, context=2048)
+    return tmp_path
+
+
+@pytest.fixture
+def served(connect, store):
+    return connect(store / "first.gguf", model_dir=store, context=32_768)
+
+
+def models_of(wire):
+    return {model["name"]: model for model in wire.call("status")["models"]}
+
+
+def say(wire, **options):
+    return wire.call("generate", prompt="hello", max_tokens=12, temperature=0, **options)["text"]
+
+
+def write_header(path, **keys):
+    writer = gguf.GGUFWriter(path, "bert")
+    for key, value in keys.items():
+        getattr(writer, f"add_{key}")(value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+
+def test_every_file_is_served_under_its_stem_without_a_restart(served, store):
+    _, wire = served
+    (store / "owner/repo").mkdir(parents=True)
+    (store / ".unfinished").mkdir()
+    write_tiny_model(store / "owner/repo/Later.GGUF", "llama", seed=2)
+    write_tiny_model(store / ".unfinished/hidden.gguf", "llama")
+    (store / "nickname.gguf").symlink_to("second.gguf")
+    write_header(store / "encoder.gguf", pooling_type=gguf.PoolingType.MEAN)
+    write_header(store / "tuned.gguf", type="adapter")
+    assert say(wire) == say(wire, model="first") != say(wire, model="second") == say(wire, model="nickname")
+    listed = {model["name"]: (model["kind"], model["loaded"]) for model in wire.call("models")["models"]}
+    assert listed == {
+        "first": ("chat", True),
+        "second": ("chat", True),
+        "Later": ("chat", False),
+        "encoder": ("embedding", False),
+        "tuned": ("adapter", False),
+    }
+    assert say(wire, model="later")
+    assert "not a chat model" in wire.refusal("session.open", model="encoder")["message"]
+
+
+@pytest.mark.parametrize("name", ["third", "../first", "first.gguf", "/etc/passwd"])
+def test_an_unknown_name_lists_the_known_ones(served, name):
+    _, wire = served
+    for method, params in {
+        "session.open": {},
+        "generate": {"prompt": "a"},
+        "tokenize": {"text": "a"},
+        "wake": {},
+    }.items():
+        refusal = wire.refusal(method, model=name, **params)
+        assert (refusal["code"], refusal["known"]) == ("not_found", ["first", "second"])
+
+
+def test_each_model_has_its_own_window(served):
+    _, wire = served
+    assert wire.refusal("session.open", model="second", window=4096)["limit"] == 2048
+    assert wire.info(wire.open(model="second"))["window"] == 2048
+    assert wire.refusal("generate", model="second", prompt="a " * 3000)["code"] == "context_overflow"
+
+
+def damage_a_setting(data):
+    """The engine asserts on this rather than report it."""
+    key = b"llama.block_count"
+    at = data.index(key) + len(key) + 4
+    return data[:at] + struct.pack("<I", 100_000) + data[at + 4 :]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:1000], lambda data: data[:-1000], damage_a_setting]
+)
+def test_a_damaged_model_fails_its_own_request_and_harms_no_other(served, store, damage):
+    _, wire = served
+    (store / "bad.gguf").write_bytes(damage((store / "second.gguf").read_bytes()))
+    start_unending(wire, session := wire.open())
+    refusal = wire.refusal("generate", model="bad", prompt="a")
+    assert refusal["code"] == "invalid_request" and "bad" in refusal["message"]
+    assert str(store) not in refusal["message"]
+    assert wire.call("session.abort", session=session)["aborted"] == 1
+    write_tiny_model(store / "bad.gguf", "llama")
+    assert say(wire, model="bad")
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_sum(connect, store, smol_model):
+    (store / "large.gguf").symlink_to(smol_model)
+    for memory in ("150M", "225M"):
+        _, wire = connect(store / "first.gguf", model_dir=store, memory=memory)
+        wire.chat(session := wire.open(), LONG)
+        refusal = wire.refusal("session.open", model="large")
+        assert (
+            refusal["code"] == "out_of_memory" and f"does not fit in {memory[:-1]} MiB" in refusal["message"]
+        )
+        assert computed(wire.chat(session, "next")) < 32
+
+
+def test_a_named_session_keeps_its_model_and_its_kv_across_a_restart_and_can_move(served):
+    daemon, wire = served
+    wire.chat(session := wire.open(name="kept", model="second"), LONG)
+    assert daemon.stop() == 0
+    wire = restart(daemon)
+    assert wire.open(name="kept") == session and wire.info(session)["model"] == "second"
+    assert computed(wire.chat(session, "next")) < 32
+    said = wire.history(session)
+    wire.open(name="kept", model="first")
+    assert wire.chat(session, "again")["usage"]["prompt_tokens"] > len(LONG) // 2
+    assert wire.info(session)["model"] == "first" and wire.history(session)[:4] == said
+
+
+def test_a_session_whose_model_is_gone_can_be_read_and_moved(served, store):
+    daemon, wire = served
+    wire.chat(session := wire.open(name="kept", model="second"), "hello")
+    (store / "second.gguf").unlink()
+    assert wire.chat(session, "still loaded")
+    assert daemon.stop() == 0
+    wire = restart(daemon)
+    assert wire.refusal("session.chat", session=session, text="a")["code"] == "not_found"
+    assert len(wire.history(session)) == 4 and len(list((daemon.state_dir / "kv").iterdir())) == 1
+    assert wire.chat(wire.open(name="kept", model="first"), "moved")
+
+
+def test_a_replaced_file_is_served_from_the_next_request(served, store):
+    _, wire = served
+    wire.chat(session := wire.open(), LONG)
+    second = say(wire, model="second")
+    write_tiny_model(store / "draft", "llama", seed=1, context=2048)
+    (store / "draft").replace(store / "first.gguf")
+    assert say(wire) == second and wire.call("hello")["context"] == 2048
+    assert wire.chat(session, "next") and len(wire.history(session)) == 4
+
+
+def test_models_that_are_both_loaded_share_the_engine(served):
+    _, wire = served
+    start_unending(wire, first := wire.open())
+    for priority in ("interactive", "normal", "background"):
+        assert say(wire, model="second", priority=priority)
+    assert wire.call("session.abort", session=first)["aborted"] == 1
+    assert [model["loads"] for model in models_of(wire).values()] == [1, 1]
+
+
+@pytest.fixture
+def smol_pair(connect, tmp_path):
+    for name in ("smollm2", "smollm2-q4"):
+        (tmp_path / f"{name}.gguf").symlink_to(pull_recipe(RECIPES[name]))
+    return lambda memory: connect(tmp_path / "smollm2.gguf", model_dir=tmp_path, memory=memory)
+
+
+@pytest.mark.parametrize(("mib", "loads"), [(280, [3, 3]), (480, [1, 1])], ids=["swapped", "together"])
+def test_sessions_on_two_models_take_turns_within_the_budget_and_read_no_history(smol_pair, mib, loads):
+    _, wire = smol_pair(f"{mib}M")
+    sessions = []
+    for name in ("smollm2", "smollm2-q4"):
+        sessions.append(wire.open(model=name))
+        wire.chat(sessions[-1], LONG, max_tokens=2)
+    assert all(computed(wire.chat(session, "Go on.", max_tokens=2)) < 20 for session in sessions * 2)
+    assert [model["loads"] for model in models_of(wire).values()] == loads
+    assert wire.call("status")["memory"]["peak_bytes"] <= mib * MIB
+
+
+def test_waiting_turns_are_served_model_by_model_and_interactive_ones_first(smol_pair):
+    daemon, wire = smol_pair("280M")
+    sessions = [wire.open(model=name) for name in ("smollm2", "smollm2-q4") * 4]
+    wire.call("wake")
+    before = sum(model["loads"] for model in models_of(wire).values())
+    for turn in wire.send_together(*(chat_request(session, "Hello") for session in sessions)):
+        wire.result(turn)
+    assert sum(model["loads"] for model in models_of(wire).values()) == before + 1
+
+    endless = {"grammar": "root ::= [a-z ]{5000}", "max_tokens": 600, "stream": 1}
+    slow = wire.send("session.chat", session=sessions[1], text="Write.", **endless)
+    wire.await_text(1)
+    with Wire(daemon.socket) as urgent:
+        assert urgent.chat(sessions[0], "Quick!", priority="interactive", max_tokens=2)
+        wait_until(lambda: models_of(urgent)["smollm2-q4"]["running"])
+        urgent.call("session.abort", session=sessions[1])
+    assert wire.result(slow)["finish"] == "aborted"
+
+
+def test_a_pool_that_was_shrunk_for_a_neighbour_grows_again_for_a_long_turn(connect, store):
+    _, wire = connect(store / "first.gguf", model_dir=store, memory="94M")
+    window = wire.call("hello")["context"]
+    say(wire, model="second"), say(wire)
+    length = models_of(wire)["first"]["pool_tokens"] + 100
+    assert length < window
+    reply = wire.call("generate", prompt="z" * (length - 300), max_tokens=300, temperature=0)
+    assert reply["usage"]["completion_tokens"] == 300 and models_of(wire)["first"]["pool_tokens"] >= length

@@ -1,0 +1,90 @@
+"""With no option set, memory goes back to a neighbour that needs it."""
+
+from pathlib import Path
+
+import pytest
+
+from llmuxd.board.kernel_files import read_counters
+from llmuxd.daemon.memory.allocator import has_huge_pages
+from llmuxd.protocol.limits import MIB
+from support.daemon import wait_until
+from support.small_board import SmallBoard
+from support.tiny_daemon import computed
+
+
+@pytest.fixture
+def board(tmp_path):
+    return SmallBoard(tmp_path)
+
+
+def model_of(wire):
+    return wire.call("status")["models"][0]
+
+
+def pinned_bytes(daemon):
+    sizes = read_counters(Path(f"/proc/{daemon.process.pid}/smaps_rollup"), "Anonymous", "LazyFree")
+    return sizes["Anonymous"] - sizes["LazyFree"]
+
+
+def test_idle_weights_are_the_kernels_to_take_and_the_conversation_goes_on(connect, board, smol_model):
+    daemon, wire = connect(smol_model, memory="400M", env=board.env)
+    session = wire.open()
+    question = "What is the capital of France? Answer in one sentence."
+    first = wire.chat(session, question)
+    wait_until(lambda: model_of(wire)["state"] == "reclaimable")
+    # Neither the weights nor the part of a large pool that was never used.
+    wait_until(lambda: pinned_bytes(daemon) < 70 * MIB)
+    board.reclaim(daemon)
+    if has_huge_pages():
+        assert wire.call("status")["memory"]["resident_bytes"] < 100 * MIB
+    assert computed(wire.chat(session, "And of Italy?")) < 20
+    assert "Paris" in first["text"] and wire.chat(wire.open(), question)["text"] == first["text"]
+    assert model_of(wire)["loads"] == 1
+
+
+def test_it_gives_back_its_pool_then_its_model_and_wakes_only_into_memory_that_is_there(
+    connect, board, smol_model
+):
+    _, wire = connect(smol_model, memory="320M", env=board.env)
+    session = wire.open()
+    wire.chat(session, "Remember the number 42. " * 10)
+    board.leave(110)
+    wait_until(lambda: wire.call("status")["sleep"]["cause"] == "memory")
+    kinds = [event["kind"] for event in wire.call("diagnostics")["events"]]
+    assert [kind for kind in kinds if kind != "health changed"][-3:] == [
+        "KV pool given back",
+        "model unloaded",
+        "slept",
+    ]
+    assert wire.call("status")["level"] == 0
+
+    refusal = wire.refusal("session.chat", session=session, text="Which?")
+    assert refusal["code"] == "out_of_memory" and refusal["asked"] > refusal["free"]
+    waiting = wire.send("session.chat", session=session, text="Which?", max_tokens=2)
+    wait_until(lambda: model_of(wire)["waiting"])
+    board.leave(260)
+    assert computed(wire.result(waiting)) < 20
+    assert 1024 <= model_of(wire)["pool_tokens"] < model_of(wire)["context"]
+
+
+def test_a_running_turn_waits_out_the_pressure(connect, board):
+    _, wire = connect(env=board.env, context=8192)
+    turn = wire.send("generate", prompt="go", grammar="root ::= [a-z]{3000}", max_tokens=3500, stream=1)
+    wire.await_text(1)
+    wire.call("sleep", hold=True)
+    board.leave(30)
+    woken = wire.send("wake")
+    wait_until(lambda: wire.call("status")["health"]["cause"] == "memory")
+    assert wire.error(woken)["code"] == "out_of_memory"
+    board.leave(436)
+    assert len(wire.result(turn)["text"]) == 3000
+
+
+def test_it_starts_asleep_when_the_memory_is_not_there(connect, board, smol_model):
+    board.leave(120)
+    daemon, wire = connect(smol_model, memory="320M", env=board.env)
+    status = wire.call("status")
+    assert status["sleep"]["cause"] == "memory" and status["memory"]["peak_bytes"] < 80 * MIB
+    assert "starting asleep" in daemon.log()
+    board.leave(436)
+    assert wire.chat(wire.open(), "Hello")["text"]
