@@ -97,7 +97,7 @@ class Service:
         self._services = services = self._build_services(shared, storage, turns, budget, stats)
 
         status_file = StatusFile(Path(os.environ.get("RUNTIME_DIRECTORY") or socket_path.parent) / "status")
-        self._monitor = monitor = Monitor(shared, models, loader, governor, events, status_file, activity)
+        self._monitor = monitor = Monitor(shared, models, residency, governor, events, status_file, activity)
         connections: dict[Connection, Charge] = {}
         registry = services.registry
         reports = Reports(

@@ -8,9 +8,9 @@ from llmuxd.board.survey import Board
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.observe.governor import LOW_SCORE, Governor, health_score
 from llmuxd.daemon.observe.status_file import StatusFile
-from llmuxd.daemon.runtime.model_loader import ModelLoader
 from llmuxd.daemon.runtime.model_runtime import Shared
 from llmuxd.daemon.runtime.models import Models
+from llmuxd.daemon.runtime.residency import Residency
 from llmuxd.daemon.runtime.scheduler.job import count_turns
 from llmuxd.daemon.runtime.scheduler.scheduler import Scheduler
 from llmuxd.protocol.status import Health
@@ -26,7 +26,7 @@ class Monitor:
         self,
         shared: Shared,
         models: Models,
-        loader: ModelLoader,
+        residency: Residency,
         governor: Governor,
         events: EventLog,
         status_file: StatusFile,
@@ -34,7 +34,7 @@ class Monitor:
     ) -> None:
         self._driver, self._disk, self._counters = shared.driver, shared.disk, shared.counters
         self._models = models
-        self._loader = loader
+        self._residency = residency
         self._activity = activity
         self.governor = governor
         self._events = events
@@ -67,7 +67,7 @@ class Monitor:
 
     def check(self) -> Health:
         disk, governor = self._disk, self.governor
-        disk_stalled, is_scarce = bool(disk and disk.stalled), self._loader.spare_bytes() < 0
+        disk_stalled, is_scarce = bool(disk and disk.stalled), self._residency.is_memory_scarce()
         governor.update(self.board.strain())
         scores = {scheduler: self._score(scheduler) for scheduler in self._driver.schedulers}
         is_degraded = governor.level or disk_stalled or is_scarce

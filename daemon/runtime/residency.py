@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 
 from llmuxd.board.headroom import Headroom
@@ -9,12 +10,15 @@ from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.runtime.model_loader import ModelLoader
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
 from llmuxd.daemon.runtime.models import Models
-from llmuxd.protocol.limits import MIB
+from llmuxd.protocol.limits import GIB, MIB
 from llmuxd.protocol.status import Sleep
 
 log = logging.getLogger(__name__)
 
-_CHECK_SECONDS = 1.0
+_CHECK_SECONDS, _LEAST_CHECK_SECONDS = 1.0, 0.05
+_FASTEST_GROWTH = (
+    GIB  # of a neighbour, in a second. With more than this to spare, memory is checked less often.
+)
 # While a request waits for a model, it looks again this often: a share of a swap, within bounds.
 _RETRY_SHARE, _LEAST_RETRY_SECONDS = 0.05, 0.01
 # Kernels also take lent memory to make room for page cache, so on a roomy machine it is lent only once it has
@@ -34,13 +38,13 @@ class Residency:
         self._models = models
         self._loader = loader
         self._demand = shared.demand
-        self._idle_sleep_seconds = (shared.config.idle_sleep_ms or float("inf")) / 1000
+        self._idle_sleep_seconds = (shared.config.idle_sleep_ms or math.inf) / 1000
         self._headroom = headroom
         self._events = events
-        self._next_check = 0.0
+        self._next_check = self._checked_at = 0.0
         self._cause = None if models.default.has_weights else "memory"
         self._sleeps = self._wakes = 0
-        self._woke_at = float("-inf")
+        self._woke_at = -math.inf
 
     def describe(self) -> Sleep:
         return {
@@ -50,6 +54,13 @@ class Residency:
             "sleeps": self._sleeps,
             "wakes": self._wakes,
         }
+
+    def is_memory_scarce(self) -> bool:
+        """If so, the next check is brought forward."""
+        if (is_scarce := self._loader.spare_bytes() < 0) and self._models.resident:
+            self._next_check = min(self._next_check, self._checked_at + _CHECK_SECONDS)
+            self._demand.set()
+        return is_scarce
 
     async def run(self) -> None:
         while True:
@@ -84,11 +95,13 @@ class Residency:
                     sleeper.set_result(None)
             return True
         if time.monotonic() >= self._next_check:
-            await self._check()
-            self._next_check = time.monotonic() + min(_CHECK_SECONDS, max(0.05, self._idle_sleep_seconds / 2))
+            delay = await self._check()
+            self._checked_at = time.monotonic()
+            self._next_check = self._checked_at + max(delay, _LEAST_CHECK_SECONDS)
         for shortfall in self._loader.shortfalls():
             if await self._loader.serve(shortfall):
                 self._note_state("idle")
+                self._next_check = time.monotonic() + min(_CHECK_SECONDS, self._idle_sleep_seconds)
                 return True
         return False
 
@@ -108,19 +121,23 @@ class Residency:
             if cause == "memory":
                 log.warning("memory is scarce, so every model was unloaded")
 
-    async def _check(self) -> None:
+    async def _check(self) -> float:
+        """Gives back what is idle or needed elsewhere. Returns how long the next check can wait."""
         resident = self._models.resident
         if not resident:
-            return
+            return math.inf
         idle_seconds = min(map(_idle_seconds, resident))
         has_settled = time.monotonic() - self._woke_at > _OWN_PRESSURE_SECONDS and idle_seconds > 0
         spare = self._loader.spare_bytes()
         if spare < 0 or (has_settled and self._headroom.is_thrashing()):
             await self._give_back(resident)
-        elif idle_seconds >= self._idle_sleep_seconds and not self._models.waiters:
+            return _CHECK_SECONDS
+        if idle_seconds >= self._idle_sleep_seconds and not self._models.waiters:
             await self._sleep("idle")
-        for runtime in self._models.resident:
-            await self._rest(runtime, spare)
+        is_tight = spare < _ROOMY_FACTOR * sum(lease.total for lease in self._models.plan.leases)
+        delays = [await self._rest(runtime, is_tight) for runtime in self._models.resident]
+        safe_seconds = max(_CHECK_SECONDS, spare / _FASTEST_GROWTH)
+        return min(safe_seconds, self._idle_sleep_seconds - idle_seconds, *delays)
 
     async def _give_back(self, resident: list[ModelRuntime]) -> None:
         """First the pools, and at the next check the least needed model, for as long as memory is scarce."""
@@ -138,22 +155,24 @@ class Residency:
         self._events.add("model unloaded", cause == "memory", model=runtime.name, reason=cause)
         self._note_state(cause)
 
-    async def _rest(self, runtime: ModelRuntime, spare: int) -> None:
+    async def _rest(self, runtime: ModelRuntime, is_tight: bool) -> float:
+        """Returns how soon it may have more to give."""
         idle_seconds = _idle_seconds(runtime)
         if not runtime.has_weights or runtime is not self._models.named(runtime.name):
             if idle_seconds > _TOKENIZER_SECONDS:
                 await self._unload(runtime, "idle")
-            return
-        if runtime.scheduler.jobs or runtime.scheduler.admission.running:
-            return
-        is_tight = spare < _ROOMY_FACTOR * sum(lease.total for lease in self._models.plan.leases)
+            return _CHECK_SECONDS
         soon = min(max(_LEND_FACTOR * runtime.take_back_seconds, _LEAST_LEND_SECONDS), _QUIET_SECONDS)
-        if idle_seconds > (soon if is_tight else _QUIET_SECONDS):
-            await runtime.lend_weights(trim_pool=is_tight)
+        if (wait := (soon if is_tight else _QUIET_SECONDS) - idle_seconds) > 0:
+            return wait
+        if runtime.scheduler.jobs or runtime.scheduler.admission.running:
+            return _CHECK_SECONDS
+        await runtime.lend_weights(trim_pool=is_tight)
         disk = runtime.cache.disk
         is_worth_saving = is_tight and runtime.pinned_kv_bytes > _MOST_PINNED_KV_BYTES
         if idle_seconds > _QUIET_SECONDS and is_worth_saving and disk and disk.state == "on":
             await runtime.lend_pool()
+        return math.inf
 
 
 def _idle_seconds(runtime: ModelRuntime) -> float:

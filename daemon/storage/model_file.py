@@ -35,11 +35,13 @@ class ModelFile:
     path: Path
     size: int
     modified_ns: int
+    changed_ns: int  # an image may give every file the same time of modification
 
     @classmethod
     def at(cls, name: str, path: Path) -> "ModelFile":
         stats = [shard.stat() for shard in shards(path)]
-        return cls(name, path, sum(each.st_size for each in stats), max(each.st_mtime_ns for each in stats))
+        modified, changed = max(each.st_mtime_ns for each in stats), max(each.st_ctime_ns for each in stats)
+        return cls(name, path, sum(each.st_size for each in stats), modified, changed)
 
     def current(self) -> "ModelFile | None":
         """What is at its path now."""
