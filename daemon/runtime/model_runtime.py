@@ -120,7 +120,7 @@ class ModelRuntime:
         self._driver.wake()
 
     def persist(self, owner: Owner) -> None:
-        self.cache.persist(owner)
+        self.cache.write_back.persist(owner)
         self._driver.wake()
 
     @contextlib.contextmanager
@@ -289,7 +289,7 @@ class ModelRuntime:
         self._driver.cut_short(scheduler)
         self._driver.wake()
         deadline = time.monotonic() + _SPILL_SECONDS
-        while scheduler.mode is mode or self._driver.runs(scheduler) or self.cache.is_writing:
+        while scheduler.mode is mode or self._driver.runs(scheduler) or self.cache.write_back.is_writing:
             if time.monotonic() > deadline or self._driver.stalled or (disk and disk.stalled):
                 return False
             await asyncio.sleep(_POLL_SECONDS)

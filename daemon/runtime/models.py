@@ -46,7 +46,7 @@ class Models:
         self._base = default.blueprint.plan.with_leases()
         # A runtime lasts while it is in memory, was lately, or has a request that holds it.
         self._runtimes = weakref.WeakValueDictionary({default.blueprint.file: default})
-        self._kept: list[ModelRuntime] = []
+        self._kept = [default]
         self._refusals: dict[ModelFile, tuple[float, LlmuxdError]] = {}
         self.waiters: list[Waiter] = []
         self.sleepers: list[asyncio.Future[None]] = []

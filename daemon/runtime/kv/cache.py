@@ -1,4 +1,4 @@
-"""Decides what stays in the pool: prefix reuse, owners' claims, eviction and writing ahead.
+"""Decides what stays in the pool: prefix reuse, owners' claims and eviction.
 
 Methods that change cells may be called only between steps. Claims may change at any time.
 """
@@ -16,13 +16,12 @@ from llmuxd.daemon.runtime.kv.pool import Lane, Pool
 from llmuxd.daemon.runtime.kv.restore import BlockRead, Restore
 from llmuxd.daemon.runtime.kv.spans import CacheKey
 from llmuxd.daemon.runtime.kv.spill import Spiller
+from llmuxd.daemon.runtime.kv.write_back import WriteBack
 
 # Whether to wait for the disk, rather than drop unsaved KV of this lane.
 MayWait = Callable[[Lane], bool]
 
 MAX_FRAGMENTATION = 0.25
-# Writing ahead keeps this share of the pool free or already on disk, so that eviction does not wait.
-_READY_SHARE = 0.2
 # A lane's worth counts turns. One that a session claims is spared for this many more.
 _CLAIM_BONUS = 8
 
@@ -36,8 +35,7 @@ class KvCache:
         self._turns = 0
         self._untidy: set[Lane] = set()
         self._loads: list[BlockRead] = []
-        self._to_persist: set[Owner] = {SYSTEM}
-        self.writes_due = False
+        self.write_back = WriteBack(pool, spiller)
         self.dropped_blocks = 0
 
     # Lanes for turns
@@ -89,7 +87,7 @@ class KvCache:
                 if not self._evict_tail(victim, may_wait):
                     return None
         self._turns += 1
-        self.writes_due = True
+        self.write_back.is_due = True
         lane.payer = payer
         return lane, stored
 
@@ -116,7 +114,7 @@ class KvCache:
     def grow(self, lane: Lane, length: int, may_wait: MayWait) -> bool:
         """Allocates blocks for `length` tokens, evicting as needed. False if that must wait for the disk."""
         count = self.pool.blocks_for(length) - len(lane.blocks)
-        self.writes_due |= count > 0
+        self.write_back.is_due |= count > 0
         while count > self.pool.free_blocks:
             if not ((victim := self._next_victim()) and self._evict_tail(victim, may_wait)):
                 return False
@@ -136,7 +134,7 @@ class KvCache:
 
     def release(self, lane: Lane, bonus: int) -> None:
         """Turns an active lane into cache."""
-        self.writes_due = True
+        self.write_back.is_due = True
         self.pool.set_active(lane, False)
         lane.worth = (
             self._turns + bonus + (_CLAIM_BONUS if any(owner.session for owner in lane.claims) else 0)
@@ -164,11 +162,11 @@ class KvCache:
         if length > lane.claims.get(owner, 0) and self.pool.policy.reaches(len(lane.tokens), length):
             lane.claims[owner] = length
             lane.unsaved = None
-            self.writes_due |= owner in self._to_persist
+            self.write_back.note_claim(owner)
 
     def note_system_prompt(self, key: CacheKey, tokens: Tokens, user: Owner | None) -> None:
         if self._spiller and self._spiller.note_system_prompt(key, tokens, user):
-            self.persist(SYSTEM)
+            self.write_back.persist(SYSTEM)
 
     def follow(self, owner: Owner, key: CacheKey, tokens: Tokens) -> None:
         """An owner's history is now `tokens`: it wants that much KV, and no other."""
@@ -184,7 +182,7 @@ class KvCache:
 
     def forget(self, owner: Owner) -> None:
         self._drop_claims(owner)
-        self._to_persist.discard(owner)
+        self.write_back.forget(owner)
         if self.disk is not None:
             self.disk.release(owner)
 
@@ -239,7 +237,7 @@ class KvCache:
         """For a new engine context, or for none."""
         self._untidy.clear()
         self.pool.reset(cells)
-        self.writes_due = False
+        self.write_back.is_due = False
         if self._spiller:
             self._spiller.arena = arena
             if cells:
@@ -282,57 +280,3 @@ class KvCache:
                 return
             if len(lane.tokens) % pool.block_tokens:
                 self._evict_tail(lane, may_wait=lambda _: True)
-
-    # Writing ahead
-
-    def persist(self, owner: Owner) -> None:
-        """Asks for an owner's resident KV to be written when the engine has time."""
-        self._to_persist.add(owner)
-        for lane in self.pool.lanes:
-            # The disk may have refused or dropped some of it since it was listed.
-            if owner in lane.claims:
-                lane.unsaved = None
-        self.writes_due = True
-
-    def write_ahead(self, most: int, durable_too: bool) -> None:
-        """Saves up to `most` blocks that should outlive the daemon, or are next in line for eviction."""
-        spiller = self._spiller
-        if not (spiller and self.writes_due) or (durable_too and not self._save_durable(spiller, most)):
-            return
-        is_ready = self._prepare_eviction(spiller, most)
-        self.writes_due = not (is_ready and durable_too)
-
-    def _save_durable(self, spiller: Spiller, most: int) -> bool:
-        for lane in self.pool.lanes:
-            if lane.unsaved != [] and not spiller.save(
-                lane, lambda _, owner: owner in self._to_persist, most
-            ):
-                return False
-        self._to_persist = {SYSTEM}
-        return True
-
-    @property
-    def is_writing(self) -> bool:
-        return self._spiller is not None and self._spiller.arena.in_use("write") > 0
-
-    def save_all(self, durable_only: bool) -> bool:
-        """Saves what anyone claims, before the pool goes. False while more is to be copied out."""
-        return self._spiller is None or all(
-            self._spiller.save(lane, lambda _, owner: owner.durable or not durable_only)
-            for lane in reversed(eviction_order(self.pool))
-        )
-
-    def _prepare_eviction(self, spiller: Spiller, most: int | None) -> bool:
-        shortfall = int(self.pool.total_blocks * _READY_SHARE) - self.pool.free_blocks
-        needs_sequence = not self.pool.free_sequences
-        for lane in eviction_order(self.pool):
-            if shortfall <= 0 and not needs_sequence:
-                break
-            own_blocks = sum(block.references == 1 for block in lane.blocks)
-            count = own_blocks if needs_sequence else min(own_blocks, shortfall)
-            start = (len(lane.blocks) - count) * self.pool.block_tokens
-            if not spiller.save(lane, lambda span, _, start=start: span.end > start, most):  # type: ignore[misc]
-                return False
-            shortfall -= own_blocks
-            needs_sequence = False
-        return True

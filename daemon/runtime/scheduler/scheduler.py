@@ -143,7 +143,7 @@ class Scheduler:
 
     def _spill(self) -> None:
         self.suspend_all()
-        if self.cache.save_all(durable_only=self.mode is Mode.SPILLING_DURABLE):
+        if self.cache.write_back.save_all(durable_only=self.mode is Mode.SPILLING_DURABLE):
             self.mode = Mode.SPILLED
 
     def suspend_all(self) -> None:
@@ -163,7 +163,7 @@ class Scheduler:
         if all(job.has_picked or job.paused or job.rank > Rank.NORMAL for job in self.admission.running):
             delay = _DURABLE_DELAY_TOKENS * self.pace.seconds_for(1)
             durable_too = self._replying_since is None or now - self._replying_since > delay
-            self.cache.write_ahead(1 if self._batch else 2, durable_too)
+            self.cache.write_back.write_ahead(1 if self._batch else 2, durable_too)
 
     def _advance_restores(self) -> bool:
         """Loads what has been read. True if that finished a job, whose place another can take."""

@@ -22,7 +22,7 @@ def save(rig, number, length, **fields):
     """How many blocks a named session gets written."""
     before = rig.disk.bytes_written
     converse(rig, number, text(number, length), OwnerKind.NAMED, **fields)
-    rig.cache.persist(Owner(OwnerKind.NAMED, number))
+    rig.cache.write_back.persist(Owner(OwnerKind.NAMED, number))
     rig.run()
     return (rig.disk.bytes_written - before) // 4096
 

@@ -20,7 +20,7 @@ def test_nothing_but_system_prompts_is_written_without_pressure(tmp_path):
     converse(rig, 1, text(1, 40) + text(2, 100), system_length=40)
     converse(rig, 2, text(3, 100), OwnerKind.NAMED)
     assert stored(tmp_path) == [".system"] * 3
-    rig.cache.persist(Owner(OwnerKind.NAMED, 2))
+    rig.cache.write_back.persist(Owner(OwnerKind.NAMED, 2))
     rig.run()
     assert stored(tmp_path) == [".2"] * 7 + [".system"] * 3
 
@@ -67,7 +67,7 @@ def test_closing_erases_a_history_but_not_what_a_fork_or_a_system_prompt_needs(t
 def test_kv_is_released_in_step_with_a_trimmed_history(tmp_path):
     rig = Rig(tmp_path)
     converse(rig, 1, text(1, 160), OwnerKind.NAMED)
-    rig.cache.persist(Owner(OwnerKind.NAMED, 1))
+    rig.cache.write_back.persist(Owner(OwnerKind.NAMED, 1))
     rig.run()
     rig.cache.follow(Owner(OwnerKind.NAMED, 1), key_of(0), make_tokens(text(1, 48) + text(2, 10)))
     rig.run()
@@ -107,7 +107,7 @@ def test_a_conversation_loses_its_tail_first(tmp_path):
     rig = Rig(tmp_path, limits=Limits(kv_disk_bytes=19 * 4200))
     for number in (1, 2):
         converse(rig, number, text(number, 160), OwnerKind.NAMED)
-        rig.cache.persist(Owner(OwnerKind.NAMED, number))
+        rig.cache.write_back.persist(Owner(OwnerKind.NAMED, number))
         rig.run()
     assert sorted(int(path.name.split("-")[1]) for path in tmp_path.glob("*/*.1")) == [*range(0, 144, 16)]
     rig = Rig(tmp_path)
@@ -117,7 +117,7 @@ def test_a_conversation_loses_its_tail_first(tmp_path):
 def test_a_conversation_longer_than_the_tier_keeps_its_head(tmp_path):
     rig = Rig(tmp_path, limits=Limits(kv_disk_bytes=5 * 4200))
     converse(rig, 1, text(1, 160), OwnerKind.NAMED)
-    rig.cache.persist(Owner(OwnerKind.NAMED, 1))
+    rig.cache.write_back.persist(Owner(OwnerKind.NAMED, 1))
     rig.run()
     assert sorted(int(path.name.split("-")[1]) for path in tmp_path.glob("*/*")) == [0, 16, 32, 48, 64]
 
@@ -125,7 +125,7 @@ def test_a_conversation_longer_than_the_tier_keeps_its_head(tmp_path):
 def test_only_the_missing_blocks_of_a_stored_conversation_are_computed(tmp_path):
     rig = Rig(tmp_path)
     converse(rig, 1, text(1, 200), OwnerKind.NAMED)
-    rig.cache.persist(Owner(OwnerKind.NAMED, 1))
+    rig.cache.write_back.persist(Owner(OwnerKind.NAMED, 1))
     rig.run()
     rig = Rig(tmp_path)
     next(tmp_path.glob("*/*-64-80.*")).write_bytes(b"damaged")
@@ -198,7 +198,7 @@ def test_a_named_session_is_saved_again_after_the_disk_has_lost_it(tmp_path):
     converse(rig, 1, text(1, 64), OwnerKind.NAMED)
     for _ in range(2):
         rig.disk.erase(keep_durable=False)
-        rig.cache.persist(Owner(OwnerKind.NAMED, 1))
+        rig.cache.write_back.persist(Owner(OwnerKind.NAMED, 1))
         rig.run()
         assert stored(tmp_path) == [".1"] * 4
 
