@@ -1,16 +1,19 @@
-"""The cores that we may use, and the instructions that they have."""
+"""The cores that we may use, how busy they are, and the instructions that they have."""
 
 import ctypes
 import os
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from llmuxd.board.cgroups import cgroup_directories
 from llmuxd.board.kernel_files import ROOT, read_text
 
 # The most CPUs that Linux can be built for.
 _MAX_CPUS = 8192
+# Columns of /proc/stat.
+_IDLE, _IOWAIT = 3, 4
 
 # The bits of <asm/hwcap.h> that an engine build can depend on.
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
@@ -42,6 +45,29 @@ def _whole_core_quotas(root: Path) -> list[int]:
         if quota.isdigit():
             quotas.append(int(quota) // int(period))
     return quotas
+
+
+class CpuTimes(NamedTuple):
+    idle_seconds: dict[int, float]  # since boot, for each CPU in our affinity mask
+    ticks: int  # of every kind, on those CPUs: it stands still where a sandbox keeps no accounts
+    runnable: int  # threads on the whole machine at this instant, besides the caller
+
+
+def read_cpu_times(root: Path = ROOT) -> CpuTimes | None:
+    """None unless the kernel accounts for every CPU that we may use."""
+    # psutil numbers CPUs by their place in the list, which is wrong once one is offline.
+    text = read_text(root / "proc/stat")
+    rows = {int(cpu): row.split() for cpu, row in re.findall(r"\ncpu(\d+)((?: \d+){5,})", text)}
+    running = re.search(r"\nprocs_running (\d+)", text)
+    ours = os.sched_getaffinity(0)
+    if not (running and ours <= rows.keys()):
+        return None
+    tick = 1 / os.sysconf("SC_CLK_TCK")
+    return CpuTimes(
+        {cpu: (int(rows[cpu][_IDLE]) + int(rows[cpu][_IOWAIT])) * tick for cpu in ours},
+        sum(int(ticks) for cpu in ours for ticks in rows[cpu]),
+        max(0, int(running[1]) - 1),
+    )
 
 
 def cpu_features(root: Path = ROOT) -> frozenset[str]:

@@ -43,6 +43,7 @@ from llmuxd.daemon.runtime.model_loader import ModelLoader
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
 from llmuxd.daemon.runtime.models import Models
 from llmuxd.daemon.runtime.residency import Residency
+from llmuxd.daemon.runtime.scheduler.cpu_policy import CpuPolicy
 from llmuxd.daemon.runtime.scheduler.driver import Driver
 from llmuxd.daemon.runtime.scheduler.scheduler import Mode
 from llmuxd.daemon.server.connection import Connection
@@ -69,8 +70,9 @@ class Service:
         default, limits = first.blueprint, first.blueprint.plan.limits
         self._events = events = EventLog(self._uptime)
         governor = Governor(time.monotonic, config.first_text_target_ms)
-        stats, counters, activity = TurnStats(governor.record_first_text), Counters(), asyncio.Event()
-        self._driver = driver = Driver(EngineThread(), activity)
+        cpu, counters, activity = CpuPolicy(config.cpu_percent), Counters(), asyncio.Event()
+        stats = TurnStats(governor.record_first_text, cpu.is_capped)
+        self._driver = driver = Driver(EngineThread(), cpu, activity)
         storage = Storage(state_directory(config))
         self._kv_store = kv_store = KvStore(
             config,

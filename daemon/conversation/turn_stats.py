@@ -17,8 +17,10 @@ _OUTCOMES = (
 
 
 class TurnStats:
-    def __init__(self, on_first_text: Callable[[float], None]) -> None:
+    def __init__(self, on_first_text: Callable[[float], None], is_capped: bool) -> None:
+        """Under `cpu_percent`, normal turns are slow on purpose, so `on_first_text` does not hear of it."""
         self._on_first_text = on_first_text
+        self._lowest_judged = Rank.INTERACTIVE if is_capped else Rank.NORMAL
         self.latencies = Latencies()
         self.outcomes = Counter(dict.fromkeys(_OUTCOMES, 0))
         self.prompt_tokens = self.cached_tokens = self.restored_tokens = 0
@@ -35,5 +37,5 @@ class TurnStats:
                 latencies.restore.record(moments.restored - moments.admitted)
             latencies.prompt.record(moments.first_token - moments.restored)
             latencies.first_token.record(moments.first_token - moments.arrived)
-            if turn.delivery.rank < Rank.BACKGROUND:
+            if turn.delivery.rank <= self._lowest_judged:
                 self._on_first_text(moments.first_token - moments.arrived)

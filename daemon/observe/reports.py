@@ -141,7 +141,7 @@ class Reports:
         unprepared = sum(waiter.need is Need.TURN for waiter in self.models.waiters)
         return {
             "state": self.shared.driver.state,
-            "threads": pace.threads,
+            "threads": min(self.shared.driver.cpu.threads or pace.threads, pace.threads),
             "max_threads": pace.full_threads,
             "cpu_percent": self.shared.config.cpu_percent,
             "running": sum(count_turns(admission.running) for admission in admissions),

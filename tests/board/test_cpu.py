@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from llmuxd.board.cpu import cpu_features, parse_cpu_list, usable_cores
+from llmuxd.board.cpu import cpu_features, parse_cpu_list, read_cpu_times, usable_cores
 from support.kernel_tree import write_tree
 
 V2 = {"proc/self/cgroup": "0::/app"}
@@ -62,3 +62,20 @@ def test_cpu_lists(text, cpus):
 def test_a_bad_cpu_list_names_the_cause(text, cause):
     with pytest.raises(ValueError, match=cause):
         parse_cpu_list(text)
+
+
+# CPU 1 is offline, and a kernel this old has no columns for guests.
+STAT = "cpu  9 9 9 9 9 9 9\ncpu0 1 2 3 400 50 6 7\ncpu2 1 0 0 200 0 0 0\nintr 5 0 5\nprocs_running 3"
+
+
+def test_cpu_times_are_for_our_own_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2})
+    assert read_cpu_times(write_tree(tmp_path, {"proc/stat": STAT})) == ({0: 4.5, 2: 2.0}, 670, 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2})
+    assert read_cpu_times(tmp_path) == ({2: 2.0}, 201, 2)
+
+
+@pytest.mark.parametrize("files", [{}, {"proc/stat": STAT}, {"proc/stat": "cpu  0\ncpu0 0\ncpu1 x"}])
+def test_cpu_times_are_unknown_unless_every_core_is_listed(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    assert read_cpu_times(write_tree(tmp_path, files)) is None

@@ -3,6 +3,7 @@
 import ctypes
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,9 @@ from llmuxd.daemon.runtime.engine.tensors import buffers_of, kv_tensors
 BATCH_TOKENS = 128
 KV_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0}
 _ABORTED = 2
+# The engine polls its abort callback after every graph node. `strlen` on a flag answers without taking
+# the GIL, which a Python callback does hundreds of times a token.
+_READ_FLAG = ctypes.cast(ctypes.CDLL(None).strlen, llama.ggml_abort_callback)
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,6 @@ class Context:
         self._threads = shape.threads
         self.needed_back = False  # set from the loop, to stop running on
         self._scratch = shape.sequences - 1
-        # The engine polls its abort callback after every graph node. `strlen` on this flag answers
-        # without taking the GIL, which a Python callback would do hundreds of times a token.
         self._abort_flag = ctypes.create_string_buffer(2)
         params = llama.llama_context_default_params()
         params.n_ctx = shape.cells
@@ -44,7 +46,7 @@ class Context:
         params.type_k = params.type_v = KV_TYPES[shape.kv_type]
         params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
         params.kv_unified = params.swa_full = params.no_perf = True
-        params.abort_callback = ctypes.cast(ctypes.CDLL(None).strlen, llama.ggml_abort_callback)
+        params.abort_callback = _READ_FLAG
         params.abort_callback_data = ctypes.addressof(self._abort_flag)
         engine_log.errors.clear()
         self.handle = llama.llama_init_from_model(model.handle, params)
@@ -90,8 +92,22 @@ class Context:
         if step.threads != self._threads:
             self._threads = step.threads
             llama.llama_set_n_threads(self.handle, step.threads, step.threads)
+        if step.between_nodes:
+            return self._compute_calling(step.between_nodes, step.feeds)
         result = self._compute(step.feeds)
         return self._run_on(step.feeds[0], result) if step.feeds[0].run_on else result
+
+    def _compute_calling(self, between_nodes: Callable[[], None], feeds: list[Feed]) -> StepResult:
+        def is_interrupted(_: object) -> bool:
+            between_nodes()
+            return bool(self._abort_flag.value)
+
+        callback, flag = llama.ggml_abort_callback(is_interrupted), ctypes.addressof(self._abort_flag)
+        llama.llama_set_abort_callback(self.handle, callback, flag)
+        try:
+            return self._compute(feeds)
+        finally:
+            llama.llama_set_abort_callback(self.handle, _READ_FLAG, flag)
 
     def _run_on(self, feed: Feed, result: StepResult) -> StepResult:
         """Feeds picked tokens straight back. A trip through the event loop costs 3% of a one-token step."""

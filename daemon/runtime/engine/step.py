@@ -1,5 +1,6 @@
 """What the engine thread is handed, and what it hands back. Plain data: nothing here loads the engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -75,6 +76,7 @@ class Step:
     ops: list[CellOp]
     feeds: list[Feed]
     threads: int
+    between_nodes: Callable[[], None] | None = None  # may sleep; such a step does not run on
 
 
 class Outcome(Enum):

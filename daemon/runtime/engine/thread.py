@@ -4,6 +4,7 @@ import asyncio
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from llmuxd.daemon.runtime.engine.context import Context
@@ -20,7 +21,13 @@ class EngineThread:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._steps: queue.SimpleQueue[tuple[Context, Step, OnResult]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="engine", daemon=True).start()
+        thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        thread.start()
+        assert thread.ident
+        self._cpu_clock = time.pthread_getcpuclockid(thread.ident)
+
+    def cpu_seconds(self) -> float:
+        return time.clock_gettime(self._cpu_clock)
 
     def start(self, context: Context, step: Step, on_result: OnResult) -> None:
         # Set and cleared on the loop alone, so a late interrupt cannot hit the next step.

@@ -8,7 +8,7 @@ _STREAM_GAP_SECONDS = 0.15
 _LONGEST_STEP_SECONDS = 2.0
 _MIN_CHUNK = 8
 _MOST_RUN_ON = 3
-_BULK_TOKENS = 16  # from here on, a step's time is mostly that of its tokens
+BULK_TOKENS = 16  # from here on, a step's time is mostly that of its tokens
 _HELD_BACK_SECONDS = 0.04
 # The engine's fast attention works on tiles of this many tokens, and is not used for fewer. Its slow one
 # takes as long over about a third of them.
@@ -36,7 +36,7 @@ class Pace:
     def record(self, tokens: int, seconds: float) -> None:
         unit = seconds / step_cost(tokens)
         self._unit_seconds += (unit - self._unit_seconds) * (0.2 if self._unit_seconds else 1)
-        if tokens >= _BULK_TOKENS:
+        if tokens >= BULK_TOKENS:
             self._bulk_seconds = 0.9 * self._bulk_seconds + seconds
             self._bulk_tokens = 0.9 * self._bulk_tokens + tokens
 

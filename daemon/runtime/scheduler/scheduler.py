@@ -110,14 +110,24 @@ class Scheduler:
         steps = min((job.max_length - len(job.tokens) for job in running), default=0)
         return self.pace.seconds_for(prompts) + steps * self.pace.seconds_for(len(running))
 
-    def plan(self, shared: bool = False) -> Step | None:
+    @property
+    def has_interactive(self) -> bool:
+        """Whether an interactive turn wants the engine."""
+        return any(job.rank is Rank.INTERACTIVE and not job.paused for job in self.jobs)
+
+    @property
+    def runs_interactive(self) -> bool:
+        """Whether the step that was last planned is for one."""
+        return self._batch[0][0].rank is Rank.INTERACTIVE if self._batch else self.has_interactive
+
+    def plan(self, shared: bool = False, interactive_only: bool = False) -> Step | None:
         """While the engine is `shared` with another model's work, steps are kept short."""
         while self._cancelled:
             self._leave(self._cancelled.pop())
         self.cache.tidy()
         reads_urgently = False
         if self.mode is Mode.SERVING:
-            reads_urgently = self._fill(shared)
+            reads_urgently = self._fill(shared, interactive_only)
         elif self.mode is Mode.RESTING:
             self._write_ahead()
         elif self.mode is not Mode.SPILLED:
@@ -129,14 +139,17 @@ class Scheduler:
         threads = self.pace.full_threads if reads_urgently else self.pace.threads
         return Step(ops, [feed for _, feed in self._batch], threads)
 
-    def _fill(self, shared: bool) -> bool:
+    def _fill(self, shared: bool, interactive_only: bool) -> bool:
         """True if the batch reads an interactive prompt."""
         while True:
             self.admission.update()
             if not self._advance_restores():
                 break
         urgent = self.admission.urgent
-        self._batch = self._batcher.fill(self.admission.running, self._clock(), urgent, shared)
+        jobs = self.admission.running
+        if interactive_only:
+            jobs = [job for job in jobs if job.rank is Rank.INTERACTIVE]
+        self._batch = self._batcher.fill(jobs, self._clock(), urgent, shared)
         if not urgent:
             self._write_ahead()
         return urgent and not all(job.streaming for job, _ in self._batch)
@@ -199,10 +212,11 @@ class Scheduler:
                 return
             job.restore = self.cache.restore(job.stored)
 
-    def apply(self, result: StepResult) -> None:
+    def apply(self, result: StepResult, paused_seconds: float = 0.0) -> None:
         batch, self._batch = self._batch, []
         if result.outcome is Outcome.COMPUTED and not any(job.has_picked for job, _ in batch):
-            self.allocator.hand_over.record(max(0.0, self._clock() - self._planned_at - result.seconds))
+            elapsed = self._clock() - self._planned_at - paused_seconds
+            self.allocator.hand_over.record(max(0.0, elapsed - result.seconds))
         self.cache.after_step()
         if result.outcome is Outcome.INTERRUPTED:
             self._roll_back(batch)

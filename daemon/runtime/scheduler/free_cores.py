@@ -1,0 +1,49 @@
+"""How many cores other programs leave us, from the idle time that every Linux kernel accounts for."""
+
+from collections.abc import Callable
+
+from llmuxd.board.cpu import CpuTimes
+
+# Idle time comes in ticks of 10 ms, however slow the board, so a shorter window would be mostly rounding.
+WINDOW_SECONDS = 0.2
+# A busy program gets only half of a core that it shares with us, where its cgroup weighs as much as ours.
+_TAKEN_SHARE = 0.4
+_RETURNED_SHARE = 0.25
+
+
+class FreeCores:
+    def __init__(
+        self,
+        read_times: Callable[[], CpuTimes | None],
+        clock: Callable[[], float],
+        cpu_clock: Callable[[], float],
+    ) -> None:
+        self._read_times = read_times
+        self._clock = clock
+        self._cpu_clock = cpu_clock
+        self._read_at, self._own_seconds, self._times = clock(), cpu_clock(), read_times()
+        self._taken = 0
+
+    def count(self, after_rest: bool) -> int | None:
+        """At least one, or None where the kernel does not tell. `after_rest`: the engine has been idle."""
+        if self._clock() - self._read_at >= WINDOW_SECONDS:
+            self._update(after_rest)
+        return max(1, len(self._times.idle_seconds) - self._taken) if self._times else None
+
+    def _update(self, after_rest: bool) -> None:
+        now, own_seconds, times, before = self._clock(), self._cpu_clock(), self._read_times(), self._times
+        if (
+            times
+            and before
+            and times.ticks > before.ticks
+            and times.idle_seconds.keys() == before.idle_seconds.keys()
+        ):
+            idle = sum(times.idle_seconds.values()) - sum(before.idle_seconds.values())
+            load = len(times.idle_seconds) - (idle + own_seconds - self._own_seconds) / (now - self._read_at)
+            # A program that has already finished needs no core: often it is the app that now waits for us.
+            still_there = max(times.runnable, 0 if after_rest else self._taken)
+            taken = max(int(load + 1 - _TAKEN_SHARE), min(self._taken, int(load + 1 - _RETURNED_SHARE)))
+            self._taken = max(0, min(taken, still_there))
+        else:
+            self._taken = 0
+        self._read_at, self._own_seconds, self._times = now, own_seconds, times
