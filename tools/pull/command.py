@@ -15,7 +15,10 @@ from llmuxd.tools.pull.catalog import RECIPES, Recipe, best_fitting
 from llmuxd.tools.pull.fetch import NAME, pull_gguf, pull_recipe
 from llmuxd.tools.pull.sizing import QUANTISATIONS
 
-_FOR_ENGLISH = "is for English only: it reads other languages badly, and may answer them in English"
+_FOR_ENGLISH = (
+    "is for English only: it may answer other languages in English. "
+    "It also misspells some words, so it is best under a schema that lists the keys and values"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,9 +81,7 @@ def _choose(budget_bytes: int | None) -> Recipe:
     budget_bytes = default_budget() if budget_bytes is None else budget_bytes
     recipe = best_fitting(budget_bytes)
     if (better := best_fitting(budget_bytes, english_will_do=True)) != recipe:
-        _say(
-            f"Choosing {recipe.name}. If English is enough, `llmuxctl pull {better.name}` fits and is better."
-        )
+        _say(f"Choosing {recipe.name}. If English is enough, `llmuxctl pull {better.name}` fits too.")
     return recipe
 
 
