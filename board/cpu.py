@@ -1,5 +1,6 @@
 """The cores that we may use, how busy they are, and the instructions that they have."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmuxd.board.cgroups import cgroup_directories
-from llmuxd.board.kernel_files import ROOT, read_text
+from llmuxd.board.kernel_files import ROOT, read_counters, read_text
 
 # The most CPUs that Linux can be built for.
 _MAX_CPUS = 8192
@@ -50,7 +51,6 @@ def _whole_core_quotas(root: Path) -> list[int]:
 class CpuTimes(NamedTuple):
     idle_seconds: dict[int, float]  # since boot, for each CPU in our affinity mask
     ticks: int  # of every kind, on those CPUs: it stands still where a sandbox keeps no accounts
-    runnable: int  # threads on the whole machine at this instant, besides the caller
 
 
 def read_cpu_times(root: Path = ROOT) -> CpuTimes | None:
@@ -58,16 +58,24 @@ def read_cpu_times(root: Path = ROOT) -> CpuTimes | None:
     # psutil numbers CPUs by their place in the list, which is wrong once one is offline.
     text = read_text(root / "proc/stat")
     rows = {int(cpu): row.split() for cpu, row in re.findall(r"\ncpu(\d+)((?: \d+){5,})", text)}
-    running = re.search(r"\nprocs_running (\d+)", text)
     ours = os.sched_getaffinity(0)
-    if not (running and ours <= rows.keys()):
+    if not ours <= rows.keys():
         return None
     tick = 1 / os.sysconf("SC_CLK_TCK")
     return CpuTimes(
         {cpu: (int(rows[cpu][_IDLE]) + int(rows[cpu][_IOWAIT])) * tick for cpu in ours},
         sum(int(ticks) for cpu in ours for ticks in rows[cpu]),
-        max(0, int(running[1]) - 1),
     )
+
+
+def runnable_elsewhere(root: Path = ROOT) -> int:
+    """How many threads of other processes, on any CPU, are running or waiting to at this instant."""
+    count = read_counters(root / "proc/stat", "procs_running").get("procs_running", 0)
+    for path in root.glob("proc/self/task/*/stat"):
+        # Not `read_text`, which would remember every thread that has ever been.
+        with contextlib.suppress(OSError):
+            count -= path.read_bytes().rpartition(b") ")[2].startswith(b"R")
+    return max(0, count)
 
 
 def cpu_features(root: Path = ROOT) -> frozenset[str]:

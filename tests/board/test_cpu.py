@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from llmuxd.board.cpu import cpu_features, parse_cpu_list, read_cpu_times, usable_cores
+from llmuxd.board.cpu import cpu_features, parse_cpu_list, read_cpu_times, runnable_elsewhere, usable_cores
 from support.kernel_tree import write_tree
 
 V2 = {"proc/self/cgroup": "0::/app"}
@@ -70,12 +70,18 @@ STAT = "cpu  9 9 9 9 9 9 9\ncpu0 1 2 3 400 50 6 7\ncpu2 1 0 0 200 0 0 0\nintr 5 
 
 def test_cpu_times_are_for_our_own_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2})
-    assert read_cpu_times(write_tree(tmp_path, {"proc/stat": STAT})) == ({0: 4.5, 2: 2.0}, 670, 2)
+    assert read_cpu_times(write_tree(tmp_path, {"proc/stat": STAT})) == ({0: 4.5, 2: 2.0}, 670)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2})
-    assert read_cpu_times(tmp_path) == ({2: 2.0}, 201, 2)
+    assert read_cpu_times(tmp_path) == ({2: 2.0}, 201)
 
 
 @pytest.mark.parametrize("files", [{}, {"proc/stat": STAT}, {"proc/stat": "cpu  0\ncpu0 0\ncpu1 x"}])
 def test_cpu_times_are_unknown_unless_every_core_is_listed(tmp_path, monkeypatch, files):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     assert read_cpu_times(write_tree(tmp_path, files)) is None
+
+
+def test_our_own_threads_are_not_counted_as_runnable_elsewhere(tmp_path):
+    assert runnable_elsewhere(tmp_path) == 0
+    threads = {"proc/self/task/7/stat": "7 (llmuxd) R 1", "proc/self/task/8/stat": "8 (a) R b) S 1"}
+    assert runnable_elsewhere(write_tree(tmp_path, {"proc/stat": STAT, **threads})) == 2

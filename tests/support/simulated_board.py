@@ -37,7 +37,10 @@ class SimulatedBoard:
             cpu: math.floor(self._idle_seconds / self.cores * 100 + cpu / 8) / 100
             for cpu in range(self.cores)
         }
-        return CpuTimes(idle, int(self.now * 100 * self.cores), math.ceil(self.neighbours))
+        return CpuTimes(idle, int(self.now * 100 * self.cores))
+
+    def count_runnable(self):
+        return math.ceil(self.neighbours)
 
     def cost(self, model, tokens, threads):
         """A step's seconds, the cores that it uses, and those that the neighbours get meanwhile."""

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 
-from llmuxd.board.cpu import read_cpu_times
+from llmuxd.board.cpu import read_cpu_times, runnable_elsewhere
 from llmuxd.daemon.runtime.engine.step import Step, StepResult
 from llmuxd.daemon.runtime.scheduler.cpu_cap import CpuCap
 from llmuxd.daemon.runtime.scheduler.free_cores import FreeCores
@@ -22,7 +22,7 @@ class CpuPolicy:
     def __init__(self, cpu_percent: int | None) -> None:
         cores = len(os.sched_getaffinity(0))
         clocks = (time.monotonic, time.process_time)
-        self._tuner = ThreadTuner(FreeCores(read_cpu_times, *clocks), *clocks)
+        self._tuner = ThreadTuner(FreeCores(read_cpu_times, runnable_elsewhere, *clocks), *clocks)
         self._cap = CpuCap(cpu_percent, *clocks) if cpu_percent and cpu_percent < 100 * cores else None
         self._hurried = threading.Event()
         self._is_exempt = False

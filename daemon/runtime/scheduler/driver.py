@@ -24,8 +24,8 @@ _DISK_RETRY_SECONDS = 0.02
 # A step is stalled once it has taken this many times its estimate, and at least this long.
 _STALL_FACTOR = 20
 _STALL_SECONDS = 5.0
-# Unless it is computing on this share of a core: about what its niceness leaves it beside five programs.
-_LEAST_CPU_SHARE = 0.02
+# Unless it is computing on this share of a core: its niceness leaves it little beside busy programs.
+_LEAST_CPU_SHARE = 0.01
 
 
 def is_stalled(estimate: float, seconds: float, cpu_seconds: float) -> bool:

@@ -15,10 +15,12 @@ class FreeCores:
     def __init__(
         self,
         read_times: Callable[[], CpuTimes | None],
+        count_runnable: Callable[[], int],
         clock: Callable[[], float],
         cpu_clock: Callable[[], float],
     ) -> None:
         self._read_times = read_times
+        self._count_runnable = count_runnable
         self._clock = clock
         self._cpu_clock = cpu_clock
         self._read_at, self._own_seconds, self._times = clock(), cpu_clock(), read_times()
@@ -40,10 +42,10 @@ class FreeCores:
         ):
             idle = sum(times.idle_seconds.values()) - sum(before.idle_seconds.values())
             load = len(times.idle_seconds) - (idle + own_seconds - self._own_seconds) / (now - self._read_at)
+            taken = max(0, int(load + 1 - _TAKEN_SHARE), min(self._taken, int(load + 1 - _RETURNED_SHARE)))
+            known = 0 if after_rest else self._taken
             # A program that has already finished needs no core: often it is the app that now waits for us.
-            still_there = max(times.runnable, 0 if after_rest else self._taken)
-            taken = max(int(load + 1 - _TAKEN_SHARE), min(self._taken, int(load + 1 - _RETURNED_SHARE)))
-            self._taken = max(0, min(taken, still_there))
+            self._taken = min(taken, max(known, self._count_runnable())) if taken > known else taken
         else:
             self._taken = 0
         self._read_at, self._own_seconds, self._times = now, own_seconds, times

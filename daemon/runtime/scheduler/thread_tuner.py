@@ -79,7 +79,7 @@ class _Search:
 
 
 class ThreadTuner:
-    """`choose` comes before each step that computes, and `record` after it unless it was cut short."""
+    """`choose` comes before each step that computes, and `record` after every step."""
 
     def __init__(
         self, free_cores: FreeCores, clock: Callable[[], float], cpu_clock: Callable[[], float]
@@ -117,10 +117,11 @@ class ThreadTuner:
 
     def record(self, seconds: float) -> None:
         """`seconds` is for the step's own tokens, and 0 if it was cut short."""
+        if not self._step:
+            return  # it only moved KV
+        (search, threads, tokens, started_at, cpu_before), self._step = self._step, None
         self._ended_at = self._clock()
-        if self._step and seconds:
-            search, threads, tokens, started_at, cpu_seconds = self._step
+        if seconds:
             search.record(
-                threads, tokens, seconds, self._ended_at - started_at, self._cpu_clock() - cpu_seconds
+                threads, tokens, seconds, self._ended_at - started_at, self._cpu_clock() - cpu_before
             )
-        self._step = None

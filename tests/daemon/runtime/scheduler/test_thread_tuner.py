@@ -22,7 +22,7 @@ class Engine:
     def __init__(self, cores, **board):
         self.board = board = SimulatedBoard(cores, **board)
         clocks = (board.clock, board.cpu_clock)
-        self.tuner = ThreadTuner(FreeCores(board.read_times, *clocks), *clocks)
+        self.tuner = ThreadTuner(FreeCores(board.read_times, board.count_runnable, *clocks), *clocks)
         self.most = cores
         self.counts = []
 
@@ -136,6 +136,7 @@ def test_a_program_that_ran_while_we_rested_counts_only_if_it_still_runs(still_t
     engine.run(2)
     engine.board.rest(5)
     engine.board.neighbours = still_there
+    engine.tuner.record(0)  # a step that only moves KV
     assert engine.step(tokens=PROMPT) == threads
 
 
@@ -161,11 +162,12 @@ def test_a_step_that_was_cut_short_is_no_evidence():
 
 @pytest.mark.parametrize(
     "later",
-    [CpuTimes({0: 0, 1: 0}, 0, 3), CpuTimes({2: 0, 3: 0}, 900, 3)],
+    [CpuTimes({0: 0, 1: 0}, 0), CpuTimes({2: 0, 3: 0}, 900)],
     ids=["counters that stand still", "moved to other cores"],
 )
 def test_readings_that_cannot_be_compared_take_no_core_away(later):
     board = SimulatedBoard(2)
-    free_cores = FreeCores(iter([CpuTimes({0: 0, 1: 0}, 0, 3), later]).__next__, board.clock, board.cpu_clock)
+    readings = iter([CpuTimes({0: 0, 1: 0}, 0), later])
+    free_cores = FreeCores(readings.__next__, lambda: 3, board.clock, board.cpu_clock)
     board.rest(1)
     assert free_cores.count(after_rest=False) == 2
