@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from llmuxd.protocol.async_link import AsyncLink
     from llmuxd.protocol.link import Link
     from llmuxd.protocol.shapes import ChatMessage, ChatOptions, ChooseOptions, GenerateOptions, Hello
-    from llmuxd.protocol.status import Diagnostics, SessionInfo, Status
+    from llmuxd.protocol.status import Diagnostics, ModelInfo, SessionInfo, Status
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -120,8 +120,22 @@ class ClientOperations:
         return request("session.list", itemgetter("sessions"))
 
     @operation
-    def tokenize(self, text: str) -> Call[list[int]]:
-        return request("tokenize", itemgetter("tokens"), text=text)
+    def models(self) -> Call[list[ModelInfo]]:
+        return request("models", itemgetter("models"))
+
+    @operation
+    def sleep(self, hold: bool | None = None) -> Call[int]:
+        """Frees every model, and gives the bytes still resident. A hold lasts until `wake` or `close`."""
+        return request("sleep", itemgetter("resident_bytes"), hold=hold)
+
+    @operation
+    def wake(self, model: str | None = None) -> Call[None]:
+        """Ends a hold, and returns once the model is loaded."""
+        return request("wake", _nothing, model=model)
+
+    @operation
+    def tokenize(self, text: str, model: str | None = None) -> Call[list[int]]:
+        return request("tokenize", itemgetter("tokens"), text=text, model=model)
 
     @operation
     def generate(

@@ -68,6 +68,7 @@ class Hello(TypedDict):
 
 
 class SessionOptions(TypedDict, total=False):
+    model: str | None
     name: str | None
     tools: Sequence[dict[str, Any]] | None
     json_schema: dict[str, Any] | None
@@ -117,5 +118,6 @@ class ChatOptions(TurnOptions, total=False):
 
 
 class GenerateOptions(TurnOptions, total=False):
+    model: str | None
     prompt: str | None
     tools: Sequence[dict[str, Any]] | None

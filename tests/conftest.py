@@ -62,6 +62,14 @@ def start_daemon():
         yield start
 
 
+@pytest.fixture
+def shelf(start_daemon, tmp_path):
+    """A daemon of the test's own, with two tiny models."""
+    from support.shelf import start_shelf
+
+    return start_shelf(start_daemon, tmp_path / "models")
+
+
 @pytest.fixture(scope="session")
 def daemon(smol_model):
     """One daemon on the 135M model, shared by the tests that do it no harm."""

@@ -9,7 +9,8 @@ from llmuxd import AsyncClient, Client, Reply
 
 def blocking(client: Client) -> Reply:
     client.open().chat("hi", max_token=1)  # type: ignore[call-arg]
-    return client.open(name="a").chat("hi", max_tokens=1)
+    client.wake(client.models()[0]["name"])
+    return client.open(name="a", model="b").chat("hi", max_tokens=1)
 
 async def with_asyncio(client: AsyncClient) -> Reply:
     client.status()  # type: ignore[unused-coroutine]

@@ -182,6 +182,40 @@ static void tools(void) {
     printf("%s %s", reply.tool_calls[0].name, reply.tool_calls[0].arguments);
 }
 
+static void note_done(const llmuxd_error *failure, void *user) {
+    strcpy(user, failure ? failure->code : "done");
+}
+
+/* Prints the models that are loaded after a wake of the one with the alias `argument`. */
+static void models_and_sleep(void) {
+    llmuxd_model_list list;
+    uint64_t resident_bytes = 0;
+    char slept[32] = "", refused[32] = "", woken[32] = "";
+    FAILS(llmuxd_open(client, &(llmuxd_session_options){.model = "absent"}, &session, NULL, &error),
+          "not_found");
+    CHECK(!llmuxd_open(client, &(llmuxd_session_options){.model = argument}, &session, NULL, &error));
+    CHECK(!llmuxd_sleep(client, true, &resident_bytes, &error) && resident_bytes);
+    FAILS(llmuxd_chat(client, session, "hi", &(llmuxd_turn_options){.timeout_ms = 50}, &reply, &error),
+          "timeout");
+    CHECK(!llmuxd_wake(client, NULL, &error));
+    CHECK(!llmuxd_chat(client, session, "hi", &(llmuxd_turn_options){.max_tokens = 2}, &reply, &error));
+
+    CHECK(!llmuxd_sleep_start(client, false, note_done, slept, &error));
+    while (!slept[0]) CHECK(!pump());
+    CHECK(!llmuxd_wake_start(client, "absent", note_done, refused, &error));
+    CHECK(!llmuxd_wake_start(client, argument, NULL, NULL, &error));
+    CHECK(!llmuxd_wake_start(client, argument, note_done, woken, &error));
+    while (!woken[0]) CHECK(!pump());
+    CHECK(!strcmp(slept, "done") && !strcmp(refused, "not_found") && !strcmp(woken, "done"));
+
+    CHECK(!llmuxd_models(client, &list, &error) && list.num_models == 2);
+    for (const llmuxd_model *model = list.models; model < list.models + 2; model++) {
+        CHECK(model->bytes && !strcmp(model->kind, "chat") && model->is_default != model->loaded);
+        if (model->loaded) printf("%s %s", model->name, model->aliases[0]);
+    }
+    llmuxd_model_list_free(&list);
+}
+
 /* Prints each argument after a trip through msgpack, or "bad". Needs no daemon. */
 static void convert_json(char **texts) {
     for (; *texts; texts++) {
@@ -214,6 +248,7 @@ int main(int argc, char **argv) {
                      {"errors", errors},
                      {"lost_daemon", lost_daemon},
                      {"tools", tools},
+                     {"models_and_sleep", models_and_sleep},
                      {NULL, NULL}};
     size_t chosen = 0;
     CHECK(argc > 1);

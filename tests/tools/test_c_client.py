@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.models import granite_model_path
+from support.shelf import ALIAS, ALIASED
 from support.turns import WEATHER_TOOL
 
 HERE = Path(__file__).parent
@@ -69,6 +70,10 @@ def test_tool_calls_arrive_as_json(check, start_daemon):
     daemon = start_daemon(granite_model_path(), memory="420M")
     name, arguments = check(daemon.socket, "tools", json.dumps([WEATHER_TOOL])).split(" ", 1)
     assert (name, json.loads(arguments)) == ("get_weather", {"city": "Oslo"})
+
+
+def test_models_sleep_and_wake(check, shelf):
+    assert check(shelf.socket, "models_and_sleep", ALIAS) == f"{ALIASED} {ALIAS}"
 
 
 def test_reasons_for_not_connecting(check, tmp_path, monkeypatch):

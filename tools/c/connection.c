@@ -28,11 +28,12 @@ struct llmuxd {
     } latest_turns[REMEMBERED_SESSIONS];
 };
 
-uint32_t lx_next_id(llmuxd *client) {
+lx_call lx_begin(llmuxd *client, lx_params *params) {
+    lx_params_init(params);
     pthread_mutex_lock(&client->lock);
     uint32_t id = client->last_id = client->last_id % INT32_MAX + 1;
     pthread_mutex_unlock(&client->lock);
-    return id;
+    return (lx_call){.id = id};
 }
 
 /* The session's own slot, or else the one whose turn is the oldest. */
@@ -260,9 +261,8 @@ static int greet(llmuxd *client, int64_t deadline_ms, llmuxd_error *error) {
     lx_params params;
     /* A daemon that is up gets time to answer even when the app would not wait for one to start. */
     int64_t soonest_ms = lx_now_ms() + 1000;
-    lx_call call = {.id = lx_next_id(client),
-                    .deadline_ms = deadline_ms > soonest_ms ? deadline_ms : soonest_ms};
-    lx_params_init(&params);
+    lx_call call = lx_begin(client, &params);
+    call.deadline_ms = deadline_ms > soonest_ms ? deadline_ms : soonest_ms;
     if (!lx_run(client, call, "hello", &params, read_message_limit, &client->message_limit, error)) return 0;
     /* A daemon with no room says why and hangs up, perhaps before the greeting could be sent. */
     llmuxd_dispatch(client, error);

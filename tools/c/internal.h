@@ -26,11 +26,12 @@ int lx_fail(llmuxd_error *error, const char *code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 int lx_report(llmuxd_error *error, const llmuxd_error *cause);
 
-/* The readers give nil, 0 or "" for what is missing or of another type. */
+/* The readers give nil, 0, false or "" for what is missing or of another type. */
 msgpack_object lx_field(msgpack_object map, const char *key);
 msgpack_object lx_item(msgpack_object array, size_t index);
 size_t lx_length(msgpack_object array);
 uint64_t lx_integer(msgpack_object value);
+bool lx_flag(msgpack_object value);
 double lx_real(msgpack_object value);
 msgpack_object_str lx_text(msgpack_object value);
 bool lx_is(msgpack_object value, const char *text);
@@ -77,13 +78,15 @@ struct lx_call {
     void (*finish)(const lx_call *call, msgpack_object result, const llmuxd_error *error);
     llmuxd_on_reply on_reply;
     llmuxd_on_choice on_choice;
+    llmuxd_on_done on_done;
     void *user;
     lx_waiter *waiter;
     int64_t deadline_ms; /* 0 for none; missing it ends the connection */
     lx_call *next;
 };
 
-uint32_t lx_next_id(llmuxd *client);
+/* A call with the next id, and empty `params` for it. */
+lx_call lx_begin(llmuxd *client, lx_params *params);
 void lx_remember_turn(llmuxd *client, uint64_t session, uint32_t tag);
 uint32_t lx_latest_turn(llmuxd *client, uint64_t session);
 /* Each of these three frees `params`. */

@@ -39,6 +39,7 @@ typedef struct {
     const char *on_mismatch;
     uint32_t window;
     uint32_t idle_timeout_ms;
+    const char *model; /* a name or alias that llmuxd_models lists */
 } llmuxd_session_options;
 
 typedef struct {
@@ -80,6 +81,19 @@ typedef struct {
     double probabilities[LLMUXD_MAX_OPTIONS];
 } llmuxd_choice;
 
+typedef struct {
+    char *name;
+    char **aliases; /* ends with NULL */
+    char kind[16];  /* "chat", "embedding" or "adapter" */
+    bool loaded, is_default;
+    uint64_t bytes; /* of its files */
+} llmuxd_model;
+
+typedef struct {
+    llmuxd_model *models;
+    size_t num_models;
+} llmuxd_model_list;
+
 /* A NULL path means LLMUXD_SOCKET, else the user's own daemon, else the system's.
  * Waits up to timeout_ms for a daemon that is starting. Gives NULL on failure. */
 llmuxd *llmuxd_connect(const char *path, int timeout_ms, llmuxd_error *error);
@@ -103,6 +117,14 @@ int llmuxd_reset(llmuxd *client, uint64_t session, llmuxd_error *error);
 /* Erases the session, even a named one. */
 int llmuxd_close(llmuxd *client, uint64_t session, llmuxd_error *error);
 void llmuxd_reply_free(llmuxd_reply *reply);
+/* `list` may be freed whatever the outcome. */
+int llmuxd_models(llmuxd *client, llmuxd_model_list *list, llmuxd_error *error);
+void llmuxd_model_list_free(llmuxd_model_list *list);
+/* Returns once the models' memory is back with the kernel. With `hold`, turns wait until llmuxd_wake or
+ * llmuxd_disconnect. It is "forbidden" except to root and the daemon's uid. `resident_bytes` may be NULL. */
+int llmuxd_sleep(llmuxd *client, bool hold, uint64_t *resident_bytes, llmuxd_error *error);
+/* Ends a hold, and returns once the model is loaded. NULL is the default model. */
+int llmuxd_wake(llmuxd *client, const char *model, llmuxd_error *error);
 
 /* These only send. The session's running and waiting turns then finish as "aborted". */
 int llmuxd_abort(llmuxd *client, uint64_t session, llmuxd_error *error);
@@ -119,6 +141,11 @@ int llmuxd_chat_start(llmuxd *client, uint64_t session, const char *text, const 
                       llmuxd_on_reply on_done, llmuxd_error *error);
 int llmuxd_choose_start(llmuxd *client, uint64_t session, const char *text, const char *const *choices,
                         const llmuxd_turn_options *options, llmuxd_on_choice on_done, llmuxd_error *error);
+/* For these two, on_done gets a NULL error on success, and may itself be NULL. */
+typedef void (*llmuxd_on_done)(const llmuxd_error *error, void *user);
+int llmuxd_sleep_start(llmuxd *client, bool hold, llmuxd_on_done on_done, void *user, llmuxd_error *error);
+int llmuxd_wake_start(llmuxd *client, const char *model, llmuxd_on_done on_done, void *user,
+                      llmuxd_error *error);
 int llmuxd_fd(const llmuxd *client);
 /* Runs the callbacks for what has arrived, without waiting. Fails once the connection is lost. */
 int llmuxd_dispatch(llmuxd *client, llmuxd_error *error);

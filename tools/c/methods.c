@@ -1,4 +1,4 @@
-/* The daemon's methods: their parameters and their results. */
+/* The methods of sessions: their parameters and their results. */
 #include "internal.h"
 
 static const llmuxd_turn_options default_turn = {.temperature = LLMUXD_DEFAULT_TEMPERATURE};
@@ -9,18 +9,16 @@ typedef struct {
 } opened;
 
 static lx_call begin(llmuxd *client, lx_params *params, uint64_t session) {
-    lx_call call = {.id = lx_next_id(client)};
-    lx_params_init(params);
+    lx_call call = lx_begin(client, params);
     lx_put_integer(params, "session", session);
     return call;
 }
 
 static int read_opened(msgpack_object result, void *target, llmuxd_error *error) {
     opened *out = target;
-    msgpack_object resumed = lx_field(result, "resumed");
     (void)error;
     *out->session = lx_integer(lx_field(result, "session"));
-    if (out->resumed) *out->resumed = resumed.type == MSGPACK_OBJECT_BOOLEAN && resumed.via.boolean;
+    if (out->resumed) *out->resumed = lx_flag(lx_field(result, "resumed"));
     return 0;
 }
 
@@ -28,8 +26,9 @@ int llmuxd_open(llmuxd *client, const llmuxd_session_options *options, uint64_t 
                 llmuxd_error *error) {
     lx_params params;
     opened out = {session, resumed};
-    lx_call call = begin(client, &params, 0);
+    lx_call call = lx_begin(client, &params);
     if (options) {
+        lx_put_text(&params, "model", options->model);
         lx_put_text(&params, "system", options->system);
         lx_put_text(&params, "name", options->name);
         lx_put_json(&params, "tools", options->tools);

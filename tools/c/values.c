@@ -41,6 +41,8 @@ uint64_t lx_integer(msgpack_object value) {
     return value.type == MSGPACK_OBJECT_POSITIVE_INTEGER ? value.via.u64 : 0;
 }
 
+bool lx_flag(msgpack_object value) { return value.type == MSGPACK_OBJECT_BOOLEAN && value.via.boolean; }
+
 double lx_real(msgpack_object value) {
     bool is_real = value.type == MSGPACK_OBJECT_FLOAT64 || value.type == MSGPACK_OBJECT_FLOAT32;
     return is_real ? value.via.f64 : (double)lx_integer(value);
