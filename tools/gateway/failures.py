@@ -7,12 +7,19 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 _STATUS_BY_CODE: dict[str, int] = {
     Code.INVALID_REQUEST: 400,
     Code.CONTEXT_OVERFLOW: 400,
+    Code.FORBIDDEN: 403,
+    Code.NOT_FOUND: 404,
     Code.TOO_LARGE: 413,
     Code.BUSY: 429,
     Code.OUT_OF_MEMORY: 503,
     Code.SHUTTING_DOWN: 503,
     Code.DISCONNECTED: 503,
     Code.TIMEOUT: 504,
+}
+# Frameworks look for OpenAI's names, to know that they should shorten the prompt or try another model.
+_OPENAI_CODES: dict[str, str] = {
+    Code.CONTEXT_OVERFLOW: "context_length_exceeded",
+    Code.NOT_FOUND: "model_not_found",
 }
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -51,8 +58,7 @@ def busy(reason: str) -> Failure:
 
 
 def from_daemon(error: LlmuxdError) -> Failure:
-    # Frameworks look for this name to know that they should shorten the prompt.
-    code = "context_length_exceeded" if error.code == Code.CONTEXT_OVERFLOW else error.code
+    code = _OPENAI_CODES.get(error.code, error.code)
     status = _STATUS_BY_CODE.get(error.code, 500)
     param, retry_after_ms = map(error.details.get, ("parameter", "retry_after_ms"))
     return Failure(status, code, error.message, param=param, retry_after_ms=retry_after_ms)

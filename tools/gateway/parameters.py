@@ -12,7 +12,7 @@ T = TypeVar("T")
 PASSED_ON = {"temperature", "top_p", "top_k", "min_p", "seed", "grammar", "priority", "timeout_ms"}
 PASSED_ON |= {"repeat_penalty", "frequency_penalty", "presence_penalty"}
 _TRANSLATED = {"max_tokens", "stop", "json_schema", "tools", "tool_choice", "parallel_tool_calls"}
-_TRANSLATED |= {"guided_choice", "stream"}
+_TRANSLATED |= {"guided_choice", "stream", "model"}
 
 # Objects of parameters. Their members are named with a dot, and Ollama's `options` without one.
 _GROUPS = {"text", "reasoning", "stream_options", "chat_template_kwargs", "structured_outputs"}
@@ -31,7 +31,7 @@ _ALIASES = {
 }
 
 # These do not change the answer.
-_IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
 _IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 _IGNORED |= {"stream_options.include_usage", "stream_options.include_obfuscation"}
 _IGNORED |= {"reasoning.summary", "reasoning.generate_summary", "reasoning.context"}

@@ -13,13 +13,13 @@ import sys
 import traceback
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from llmuxd import AsyncClient, AsyncStream, LlmuxdError
 from llmuxd.protocol.address import SocketPath
+from llmuxd.protocol.status import ModelInfo
 from llmuxd.tools.gateway.access import check_access
 from llmuxd.tools.gateway.admission import MAX_TURNS, Admission, weigh
 from llmuxd.tools.gateway.answer import Answer
@@ -29,6 +29,7 @@ from llmuxd.tools.gateway.chat_request import read_chat_request
 from llmuxd.tools.gateway.connections import BODY_READ_BYTES, Connection, Connections, head_bytes
 from llmuxd.tools.gateway.failures import Failure, from_daemon
 from llmuxd.tools.gateway.log import QuietHandler
+from llmuxd.tools.gateway.models import chat_models, find_model, model_object
 from llmuxd.tools.gateway.responses_answer import ResponsesAnswer
 from llmuxd.tools.gateway.responses_request import read_responses_request
 from llmuxd.tools.gateway.translation import TurnRequest
@@ -95,24 +96,37 @@ class Gateway:
         async with self._queries, self._connect() as client:
             yield client
 
-    async def _model_name(self, client: AsyncClient) -> str:
+    async def _greet(self, client: AsyncClient) -> str:
+        """Gives the default model's name."""
         hello = await client.hello()
         self._admission.follow_daemon(hello["limits"]["connections_per_client"] - _MAX_QUERIES)
         return hello["model"]
 
-    async def _model(self) -> dict[str, Any]:
+    async def _choose_model(self, client: AsyncClient, asked: str | None) -> str:
+        """OpenAI's clients must name some model, so an unknown name means the default."""
+        default = await self._greet(client)
+        if asked is None or asked == default:
+            return default
+        known = find_model(await client.models(), asked)
+        return known["name"] if known else default
+
+    async def _chat_models(self) -> list[ModelInfo]:
         async with self._query() as client:
-            name = await self._model_name(client)
-        return {"id": name, "object": "model", "created": 0, "owned_by": "llmuxd"}
+            await self._greet(client)
+            return chat_models(await client.models())
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [await self._model()]})
+        return web.json_response(
+            {"object": "list", "data": list(map(model_object, await self._chat_models()))}
+        )
 
     async def _show_model(self, request: web.Request) -> web.Response:
-        model = await self._model()
-        if request.match_info["name"] != model["id"]:
-            raise Failure(404, "model_not_found", f"the only model is {model['id']}", param="model")
-        return web.json_response(model)
+        model = find_model(await self._chat_models(), request.match_info["name"])
+        if model is None:
+            raise Failure(
+                404, "model_not_found", "no chat model has that name: see /v1/models", param="model"
+            )
+        return web.json_response(model_object(model))
 
     async def _metrics(self, request: web.Request) -> web.Response:
         async with self._query() as client:
@@ -132,10 +146,11 @@ class Gateway:
         is_interactive = turn.params.get("priority") == "interactive"
         with self._admission.place(weight, is_interactive), Connection.of(request).awaiting_turn():
             async with self._connect() as client:
-                answer = answer_to(turn, await self._model_name(client))
+                model = await self._choose_model(client, turn.model)
+                answer = answer_to(turn, model)
                 if turn.stream:
-                    return await _send_events(request, client.stream(**turn.params), answer)
-                return web.json_response(answer.whole(await client.generate(**turn.params)))
+                    return await _send_events(request, client.stream(model=model, **turn.params), answer)
+                return web.json_response(answer.whole(await client.generate(model=model, **turn.params)))
 
 
 def _refusal(failure: Failure) -> web.Response:

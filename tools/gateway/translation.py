@@ -18,6 +18,7 @@ _FORMAT_FIELDS = {"type", "name", "description", "strict", "schema"}
 
 class TurnRequest(NamedTuple):
     params: dict[str, Any]
+    model: str | None  # as the caller named it, which may be no model's name
     stream: bool
     include_usage: bool
     echo: dict[str, Any]  # what the answer repeats of the request
@@ -34,7 +35,8 @@ def translate(given: dict[str, Any], messages: list[Message], format_param: str)
     _add_constraint(params, messages, given, format_param)
     params["messages"] = for_daemon(messages)
     stream = typed(given.get("stream", False), bool, "stream")
-    return TurnRequest(params, stream, bool(given.get("stream_options.include_usage")), {})
+    model = given["model"] if isinstance(given.get("model"), str) else None
+    return TurnRequest(params, model, stream, bool(given.get("stream_options.include_usage")), {})
 
 
 def _add_constraint(
