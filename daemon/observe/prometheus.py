@@ -1,15 +1,22 @@
 """`status` and the latency histograms in Prometheus's text format."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from llmuxd.daemon.common.timings import BUCKET_BOUNDS_S, Latencies, Timing
+from llmuxd.daemon.observe.console.formatting import harmless
 from llmuxd.protocol.status import Status
 
 # By section of `status`: field, metric, help. A name that ends in _total is a counter, any other a gauge.
 FIELDS = {
     "health": [("score", "health_score", "Health of the KV pool and the queue, from 0 to 100.")],
+    "sleep": [
+        ("asleep", "asleep", "1 while no model's weights are in memory."),
+        ("held", "sleep_held", "1 while turns wait for a wake."),
+        ("sleeps", "sleeps_total", "Times that every model was freed."),
+        ("wakes", "wakes_total", "Times that a sleep ended."),
+    ],
     "sessions": [
         ("open", "sessions", "Open sessions."),
         ("named", "named_sessions", "Sessions with a name."),
@@ -18,6 +25,8 @@ FIELDS = {
     ],
     "scheduler": [
         ("threads", "engine_threads", "Threads that the engine is using."),
+        ("max_threads", "engine_max_threads", "Threads that the engine may use."),
+        ("cpu_percent", "cpu_limit_percent", "The cap on work that is not interactive; 100 is one core."),
         ("running", "running_turns", "Turns in the running batch."),
         ("waiting", "waiting_turns", "Turns in the queue."),
         ("batch_tokens", "batch_tokens", "Tokens in the latest engine step."),
@@ -34,6 +43,7 @@ FIELDS = {
         ("budget_bytes", "memory_budget_bytes", "The bound on resident size."),
         ("resident_bytes", "memory_resident_bytes", "Resident size."),
         ("peak_bytes", "memory_peak_bytes", "Peak resident size."),
+        ("reclaimable_bytes", "memory_reclaimable_bytes", "Resident bytes that the kernel may take."),
         ("buffered_bytes", "buffered_bytes", "Buffered input, output, waiting turns and histories."),
         ("buffer_limit_bytes", "buffer_limit_bytes", "The bound on buffered bytes."),
     ],
@@ -59,6 +69,16 @@ FIELDS = {
     ],
 }
 
+# The same for each entry of `models`, under the label `model`.
+MODEL_FIELDS = [
+    ("leased_bytes", "model_leased_bytes", "A model's part of the memory budget."),
+    ("context", "model_context_tokens", "A session's largest window on a model."),
+    ("pool_tokens", "model_pool_tokens", "The size of a model's KV pool."),
+    ("running", "model_running_turns", "A model's turns in the running batch."),
+    ("waiting", "model_waiting_turns", "A model's turns in the queue."),
+    ("loads", "model_loads_total", "Times that a model was loaded."),
+]
+
 HISTOGRAMS = {
     "queue": "Time a turn waited to start.",
     "restore": "Time a turn spent loading KV from disk.",
@@ -69,7 +89,7 @@ HISTOGRAMS = {
 
 
 def render_metrics(status: Status, latencies: Latencies) -> str:
-    lines = list(_status_lines(status))
+    lines = [*_status_lines(status), *_model_lines(status["models"])]
     for name, description in HISTOGRAMS.items():
         lines += _histogram(f"{name}_seconds", description, getattr(latencies, name))
     return "\n".join(lines) + "\n"
@@ -78,7 +98,7 @@ def render_metrics(status: Status, latencies: Latencies) -> str:
 def _status_lines(status: Mapping[str, Any]) -> Iterator[str]:
     kv = status["kv"]
     build = f"{{{_label('version', status['version'])},{_label('model', status['model'])}}}"
-    yield from _family("info", "The running version and model.", {build: 1})
+    yield from _family("info", "The running version and its default model.", {build: 1})
     yield from _family("uptime_seconds", "Time since start-up.", {"": status["uptime_s"]})
     yield from _family("level", "Degradation, from 0 (full speed) to 3.", {"": status["level"]})
     stalled = status["health"]["state"] == "stalled"
@@ -98,6 +118,15 @@ def _status_lines(status: Mapping[str, Any]) -> Iterator[str]:
             # A board without a sensor has no temperature, rather than one of zero.
             if (value := status[section].get(field)) is not None:
                 yield from _family(name, description, {"": value})
+
+
+def _model_lines(models: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    loaded = {model["name"]: model["state"] in ("loaded", "reclaimable") for model in models}
+    yield from _family("model_loaded", "1 while a model's weights are in memory.", _by("model", loaded))
+    times = {model["name"]: model["load_ms"] / 1000 for model in models}
+    yield from _family("model_load_seconds", "What a model's latest load took.", _by("model", times))
+    for field, name, description in MODEL_FIELDS:
+        yield from _family(name, description, _by("model", {model["name"]: model[field] for model in models}))
 
 
 def _histogram(name: str, description: str, timing: Timing) -> Iterator[str]:
@@ -120,5 +149,6 @@ def _by(label: str, values: Mapping[str, float]) -> dict[str, float]:
 
 
 def _label(name: str, value: str) -> str:
-    escaped = value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+    # The format allows other control characters, but people read it in terminals.
+    escaped = harmless(value).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
     return f'{name}="{escaped}"'

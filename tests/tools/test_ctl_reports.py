@@ -21,6 +21,7 @@ def test_every_command_has_help(name, capsys):
     ("name", "shown", "key"),
     [
         ("status", "health", "scheduler"),
+        ("models", "chat", "models"),
         ("sessions", "", "sessions"),
         ("kv", "fragmentation", "kv"),
         ("mem", "of 320.0 MiB", "memory"),

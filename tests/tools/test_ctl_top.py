@@ -62,6 +62,6 @@ def test_a_frame_fits_any_screen_and_shows_busy_sessions_first(own_daemon):
         assert all(len(line) <= columns and line.isascii() for line in lines)
     lines = draw(sample, rates, 80, 24)
     heading = next(row for row, line in enumerate(lines) if "PRIORITY" in line)
-    assert lines[heading - 2].endswith(".A")
+    assert lines[heading - 4].endswith(".A")
     assert "running" in lines[heading + 1]
     assert lines[-1] == f"and {40 - (22 - heading)} more"

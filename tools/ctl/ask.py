@@ -19,6 +19,7 @@ from llmuxd.tools.ctl.turns import (
     open_session,
     turn_options,
     utf8,
+    warn_of_hold,
 )
 
 SILENT_INPUT_S = 5.0
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
         text = _read_text(" ".join(args.question), limits["history_bytes"])
         # As the session's schema rather than the turn's, so that the model is shown it.
         with open_session(client, args, json_schema=schema) as session:
+            warn_of_hold(client)
             if args.choose:
                 _choose(session, text, args)
             elif schema is not None or (session.resumed and session.info()["has_schema"]):

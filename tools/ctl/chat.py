@@ -5,13 +5,13 @@ import contextlib
 import io
 import sys
 
-from llmuxd.daemon.observe.console.formatting import millis
+from llmuxd.daemon.observe.console.formatting import millis, one_line
 from llmuxd.protocol.client import Client, Session
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.shapes import Reply
 from llmuxd.tools.ctl.exit_codes import Exit, exit_code
 from llmuxd.tools.ctl.output import note, print_json, print_model_text, report_error
-from llmuxd.tools.ctl.turns import ReplyPrinter, add_turn_arguments, greet, open_session
+from llmuxd.tools.ctl.turns import ReplyPrinter, add_turn_arguments, greet, open_session, warn_of_hold
 
 HELP = "Ctrl-C stops a reply, Ctrl-D leaves. Also /history, /reset, /help, /quit."
 
@@ -25,18 +25,19 @@ def run(args: argparse.Namespace) -> int:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8-sig", errors="replace")
     with Client(args.socket) as client:
-        model = greet(client, args)["model"]
+        greet(client, args)
         with open_session(client, args, priority=args.priority) as session:
             if sys.stdin.isatty():
                 # Importing it gives input() editing and recall. Small boards' Pythons may lack it.
                 with contextlib.suppress(ImportError):
                     import readline  # noqa: F401
+                model = one_line(session.info()["model"])
                 note(f"{model}, {'resuming ' if session.resumed else ''}session {session.id}\n{HELP}")
-            _converse(session, args)
+            _converse(client, session, args)
     return Exit.OK
 
 
-def _converse(session: Session, args: argparse.Namespace) -> None:
+def _converse(client: Client, session: Session, args: argparse.Namespace) -> None:
     """A person carries on after Ctrl-C or a refused turn. A script on standard input stops there."""
     at_terminal = sys.stdin.isatty()
     prompt = "> " if at_terminal and sys.stdout.isatty() else ""
@@ -46,6 +47,7 @@ def _converse(session: Session, args: argparse.Namespace) -> None:
             if text.lower() in ("/quit", "/exit"):
                 return
             if text:
+                warn_of_hold(client)
                 _obey(session, text, args)
         except EOFError:
             print(end="\n" if prompt else "")

@@ -11,15 +11,15 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 # An operator asks whether the daemon is up, and wants to hear soon that it is not.
 OPERATOR_CONNECT_S = 3.0
 OPERATOR_ANSWER_S = 15.0
-# The socket may exist long before a board has loaded the model.
-START_UP_S = 180.0
+# A board may take this long to load a model or to save its KV, and the socket exists before the first load.
+LOADING_S = 180.0
 MAX_SECONDS = 1e6
 
 
 @contextlib.contextmanager
 def answer_within(seconds: float) -> Iterator[None]:
     def give_up(*_: object) -> None:
-        message = f"no answer in {seconds:.3g} s: the daemon is still loading its model, or is stuck"
+        message = f"no answer in {seconds:.3g} s: the daemon is still loading or saving, or is stuck"
         raise LlmuxdError(Code.TIMEOUT, message)
 
     previous = signal.signal(signal.SIGALRM, give_up)
@@ -39,6 +39,12 @@ def operator(
     with Client(socket, connect_s) as client, answer_within(answer_s):
         client.hello(operator=True)
         yield client
+
+
+def add_timeout(parser: argparse.ArgumentParser, default_s: float) -> None:
+    parser.add_argument(
+        "--timeout", type=seconds, default=default_s, metavar="SECONDS", help=f"default: {default_s:g}"
+    )
 
 
 def seconds(word: str) -> float:

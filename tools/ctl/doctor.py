@@ -11,11 +11,12 @@ from pathlib import Path
 from llmuxd.board.cpu import cpu_features
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import load_config, state_directory
-from llmuxd.daemon.observe.console.formatting import COLUMNS, harmless
-from llmuxd.daemon.observe.console.views import health_summary
+from llmuxd.daemon.observe.console.formatting import COLUMNS, clipped, harmless
+from llmuxd.daemon.observe.console.model_views import NAME_COLUMNS, sleep_summary
+from llmuxd.daemon.observe.console.views import health_summary, threads_summary
 from llmuxd.protocol.address import client_socket_path
 from llmuxd.protocol.errors import LlmuxdError
-from llmuxd.protocol.status import Status
+from llmuxd.protocol.status import ModelInfo, Sleep, Status
 from llmuxd.tools.ctl import engine_checks, system_checks
 from llmuxd.tools.ctl.connection import operator
 from llmuxd.tools.ctl.exit_codes import Exit
@@ -30,7 +31,7 @@ STYLES = {"ok": GREEN, "warn": YELLOW, "fail": RED, "skip": DIM}
 MARGIN = " " * 17
 RELIEF = {
     "heat": "cool the board, or give llmuxd fewer `threads`",
-    "memory": "stop other programs, or give llmuxd less `memory`",
+    "memory": "other programs leave llmuxd too little: stop some, or use a smaller model",
     "latency": "send less at once, use a smaller model, or raise `first_text_target_ms`",
     "disk": "check the storage under the state directory, and the kernel's log",
 }
@@ -73,7 +74,7 @@ def _checks(args: argparse.Namespace) -> Checks:
     yield "socket", system_checks.check_socket(socket)
     try:
         with operator(str(socket), connect_s=0) as client:
-            status, setup = client.status(), client.diagnostics()["setup"]
+            status, models, setup = client.status(), client.models(), client.diagnostics()["setup"]
     except LlmuxdError as error:
         is_down = error.details.keys() == {"socket"}
         yield "daemon", _unreachable(error, is_down)
@@ -86,6 +87,9 @@ def _checks(args: argparse.Namespace) -> Checks:
             yield from _places(config.state_dir or state_dir, config.serial, account)
     else:
         yield "daemon", _health(status)
+        yield "models", _models(status, models)
+        yield "sleep", _sleep(status["sleep"])
+        yield "engine", Finding("ok", threads_summary(status["scheduler"]))
         yield "memory", engine_checks.check_running_memory(status["memory"])
         yield "alignment", engine_checks.check_alignment(status["kv"]["alignment"])
         yield from _places(Path(setup["state_dir"]), setup["serial"], Account.of(setup["uid"], setup["pid"]))
@@ -112,7 +116,7 @@ def _unreachable(error: LlmuxdError, is_down: bool) -> Finding:
 
 def _health(status: Status) -> Finding:
     health = status["health"]
-    detail = f"serving {status['model']}; {health_summary(status)}"
+    detail = f"serving {clipped(status['model'], NAME_COLUMNS)}; {health_summary(status)}"
     if health["state"] == "stalled":
         return Finding("fail", detail, RESTART)
     if health["cause"]:
@@ -122,6 +126,20 @@ def _health(status: Status) -> Finding:
             "warn", f"{detail}; KV is not being saved: {disk}", "see `llmuxctl kv` and the state check"
         )
     return Finding("ok", detail)
+
+
+def _models(status: Status, models: list[ModelInfo]) -> Finding:
+    """Only what is known already: trying a model would wake the daemon."""
+    lines = [f"{clipped(model['name'], NAME_COLUMNS)}: {model['state']}" for model in status["models"]]
+    if others := {model["name"] for model in models} - {model["name"] for model in status["models"]}:
+        lines.append(f"{len(others)} more in `llmuxctl models`")
+    return Finding("ok", "\n".join(lines))
+
+
+def _sleep(sleep: Sleep) -> Finding:
+    if sleep["held"]:
+        return Finding("warn", sleep_summary(sleep), "if nothing needs the memory now: llmuxctl wake")
+    return Finding("ok", sleep_summary(sleep) + ("; the next turn wakes it" if sleep["asleep"] else ""))
 
 
 def _print(name: str, finding: Finding) -> None:

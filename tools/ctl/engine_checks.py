@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 from llmuxd.daemon.observe.console.formatting import size
-from llmuxd.daemon.observe.console.views import memory_summary
+from llmuxd.daemon.observe.console.views import memory_summary, reclaimable_summary
 from llmuxd.protocol.status import Memory
 from llmuxd.tools.ctl.children import daemon_command, python_command
 from llmuxd.tools.ctl.finding import Finding
@@ -70,7 +70,8 @@ def check_running_memory(memory: Memory) -> Finding:
             "this is a fault in the plan: report it with `llmuxctl mem`, and leave the board that much spare"
         )
         return Finding("fail", f"over budget: {memory_summary(memory)}", fix)
-    return Finding("ok", f"{size(sum(memory['plan'].values()))} planned; using {memory_summary(memory)}")
+    use = f"using {memory_summary(memory)}; {reclaimable_summary(memory)}"
+    return Finding("ok", f"{size(sum(memory['plan'].values()))} planned; {use}")
 
 
 def try_plan(daemon_arguments: list[str]) -> tuple[Finding, Finding]:

@@ -18,6 +18,7 @@ class Exit(IntEnum):
     BUSY = 5
     TIMEOUT = 6
     UNFINISHED = 7
+    FORBIDDEN = 8
     INTERRUPTED = 130  # as if killed by SIGINT
     PIPE_CLOSED = 141  # as if killed by SIGPIPE
 
@@ -29,6 +30,7 @@ _BY_CODE: dict[str, Exit] = {
     Code.DISCONNECTED: Exit.UNREACHABLE,
     Code.SHUTTING_DOWN: Exit.UNREACHABLE,
     Code.NOT_FOUND: Exit.NOT_FOUND,
+    Code.FORBIDDEN: Exit.FORBIDDEN,
     Code.BUSY: Exit.BUSY,
     Code.OUT_OF_MEMORY: Exit.BUSY,
     Code.TIMEOUT: Exit.TIMEOUT,

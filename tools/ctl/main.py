@@ -12,13 +12,13 @@ from llmuxd.protocol.version import VERSION
 from llmuxd.tools.ctl.exit_codes import Exit, exit_code, failure
 from llmuxd.tools.ctl.output import report_error
 
+_MODULES = {"abort": "ctl.control", "close": "ctl.control", "sleep": "ctl.sleep", "wake": "ctl.wake"}
 # Each module, under llmuxd.tools, has add_arguments(parser) and run(args) -> int.
 COMMANDS = {
-    "chat": ("ctl.chat", "talk to the model"),
+    "chat": ("ctl.chat", "talk to a model"),
     "ask": ("ctl.ask", "one question, from the arguments and standard input"),
     **{
-        name: ("ctl.control" if command.controls else "ctl.report", command.summary)
-        for name, command in SHARED_COMMANDS.items()
+        name: (_MODULES.get(name, "ctl.report"), command.summary) for name, command in SHARED_COMMANDS.items()
     },
     "top": ("ctl.top", "a live view of sessions, the KV pool, rates and heat"),
     "metrics": ("ctl.metrics", "the metrics, in Prometheus's format"),

@@ -1,6 +1,7 @@
 """The reports that llmuxctl shares with the serial console."""
 
 import argparse
+from typing import Any
 
 from llmuxd.daemon.observe.console.commands import COMMANDS
 from llmuxd.tools.ctl.connection import operator
@@ -13,12 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, **params: int) -> int:
-    command = COMMANDS[args.command]
     with operator(args.socket) as client:
-        result = client.call(command.method, **params)
+        result = client.call(COMMANDS[args.command].method, **params)
+    show(args, result)
+    return Exit.OK
+
+
+def show(args: argparse.Namespace, result: dict[str, Any]) -> None:
+    command = COMMANDS[args.command]
     if args.json:
         # In the wire's own shape, so that one page documents both.
-        print_json({command.section: result[command.section]} if command.section else result)
+        print_json(command.select(result))
     else:
-        print("\n".join(command.report(command.select(result))))
-    return Exit.OK
+        print("\n".join(command.report(result)), flush=True)

@@ -8,10 +8,11 @@ from typing import Any
 from llmuxd.protocol.client import Client, Session, Stream
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.shapes import Hello
-from llmuxd.tools.ctl.connection import START_UP_S, answer_within, seconds
-from llmuxd.tools.ctl.output import can_draw, print_model_text
+from llmuxd.tools.ctl.connection import LOADING_S, answer_within, seconds
+from llmuxd.tools.ctl.output import can_draw, note, print_model_text
 
 SAMPLING_OPTIONS = ("max_tokens", "temperature", "seed", "stop")
+MODEL_HELP = "a name or alias from `llmuxctl models` (default: the daemon's own)"
 
 
 def utf8(word: str) -> str:
@@ -21,6 +22,7 @@ def utf8(word: str) -> str:
 
 def add_turn_arguments(parser: argparse.ArgumentParser, priority: str) -> None:
     add = parser.add_argument
+    add("--model", type=utf8, metavar="MODEL", help=MODEL_HELP)
     add("--system", type=utf8, metavar="TEXT", help="the system prompt")
     add(
         "--session", type=utf8, metavar="NAME", help="keep the conversation under this name, or go on with it"
@@ -46,13 +48,20 @@ def turn_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def greet(client: Client, args: argparse.Namespace) -> Hello:
-    with answer_within(args.timeout or START_UP_S):
+    with answer_within(args.timeout or LOADING_S):
         return client.hello()
+
+
+def warn_of_hold(client: Client) -> None:
+    """A person would take the silence for a fault."""
+    if sys.stderr.isatty() and client.status()["sleep"]["held"]:
+        note("llmuxctl: the daemon is held asleep, so this waits; `llmuxctl wake` ends the hold")
 
 
 def open_session(client: Client, args: argparse.Namespace, **options: Any) -> Session:
     try:
-        return client.open(args.system, name=args.session, **options)
+        with answer_within(args.timeout or LOADING_S):
+            return client.open(args.system, name=args.session, model=args.model, **options)
     except LlmuxdError as error:
         flag = {"system": "--system", "json_schema": "--schema"}.get(error.details.get("parameter", ""))
         if flag and (stored := error.details.get("session")):

@@ -1,10 +1,10 @@
-"""llmuxctl wait: for scripts that must not go on before the model serves."""
+"""llmuxctl wait: for scripts that must not go on before the daemon serves."""
 
 import argparse
 import time
 
 from llmuxd.protocol.errors import Code, LlmuxdError
-from llmuxd.tools.ctl.connection import operator, seconds
+from llmuxd.tools.ctl.connection import add_timeout, operator
 from llmuxd.tools.ctl.exit_codes import Exit, exit_code
 from llmuxd.tools.ctl.output import print_json
 
@@ -12,7 +12,8 @@ RETRY_S = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--timeout", type=seconds, default=60.0, metavar="SECONDS", help="default: 60")
+    add_timeout(parser, 60.0)
+    parser.epilog = "A sleeping daemon counts as serving, and is left asleep: `llmuxctl wake` loads a model."
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llmuxd.daemon.observe.console import views
+from llmuxd.daemon.observe.console.formatting import size
+from llmuxd.daemon.observe.console.model_views import models_report
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 MAX_ID_DIGITS = 16  # ids are below 2**53
@@ -12,32 +14,53 @@ MAX_ID_DIGITS = 16  # ids are below 2**53
 class Command(NamedTuple):
     summary: str
     method: str
-    report: Callable[[Any], list[str]]
-    section: str | None = None  # the part of the method's result that the command is about
-    controls: bool = False  # it takes a session id and changes that session
+    view: Callable[..., list[str]]
+    sections: tuple[str, ...] = ()  # the parts of the method's result that the view takes, if not the whole
+    controls: bool = False  # it changes something
+    takes_session: bool = False
 
-    def select(self, result: dict[str, Any]) -> Any:
-        return result[self.section] if self.section else result
+    def select(self, result: dict[str, Any]) -> dict[str, Any]:
+        return {name: result[name] for name in self.sections} or result
+
+    def report(self, result: dict[str, Any]) -> list[str]:
+        return self.view(*self.select(result).values()) if self.sections else self.view(result)
 
 
 COMMANDS = {
     "status": Command("health, load and memory at a glance", "status", views.status_report),
-    "sessions": Command("the open sessions", "session.list", views.sessions_report, "sessions"),
-    "kv": Command("the KV pool and its disk tier", "status", views.kv_report, "kv"),
-    "mem": Command("memory in use, and the plan", "status", views.memory_report, "memory"),
-    "board": Command("SoC, cores, memory and heat", "status", views.board_report, "board"),
-    "latency": Command("percentiles of recent turns", "status", views.latency_report, "latency"),
-    "errors": Command("recent errors and events", "diagnostics", views.events_report, "events"),
-    "oom": Command("the pool at each refusal for memory", "diagnostics", views.snapshots_report, "snapshots"),
+    "models": Command("the models that can be asked for", "models", models_report, ("models",)),
+    "sessions": Command("the open sessions", "session.list", views.sessions_report, ("sessions",)),
+    "kv": Command("the KV pool and its disk tier", "status", views.kv_report, ("kv", "models")),
+    "mem": Command(
+        "memory in use, and the plan", "status", views.memory_report, ("memory", "models", "sleep")
+    ),
+    "board": Command("SoC, cores, memory and heat", "status", views.board_report, ("board",)),
+    "latency": Command("percentiles of recent turns", "status", views.latency_report, ("latency",)),
+    "errors": Command("recent errors and events", "diagnostics", views.events_report, ("events",)),
+    "oom": Command(
+        "the pool at each refusal for memory", "diagnostics", views.snapshots_report, ("snapshots",)
+    ),
     "abort": Command(
         "stop a session's running and waiting turns",
         "session.abort",
         lambda result: [f"turns aborted: {result['aborted']}"],
         controls=True,
+        takes_session=True,
     ),
     "close": Command(
-        "end a session and erase its history", "session.close", lambda _: ["closed"], controls=True
+        "end a session and erase its history",
+        "session.close",
+        lambda _: ["closed"],
+        controls=True,
+        takes_session=True,
     ),
+    "sleep": Command(
+        "give the models' memory back; sessions go on",
+        "sleep",
+        lambda result: [f"asleep; {size(result['resident_bytes'])} resident"],
+        controls=True,
+    ),
+    "wake": Command("end a hold, and load ahead of need", "wake", lambda _: ["awake"], controls=True),
 }
 
 

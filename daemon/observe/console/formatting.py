@@ -21,6 +21,20 @@ def one_line(text: str) -> str:
     return harmless(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
+def as_ascii(text: str) -> str:
+    """One line in which each character takes one column, on any terminal."""
+    return one_line(text).encode("ascii", "backslashreplace").decode()
+
+
+def clipped(name: str, width: int) -> str:
+    """Keeps both ends, since models' names begin with their family and end with their quantisation."""
+    name = as_ascii(name)
+    if len(name) <= width:
+        return name
+    tail = (width - 2) // 2
+    return f"{name[: width - 2 - tail]}..{name[-tail:]}"
+
+
 def size(num_bytes: float) -> str:
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if num_bytes >= scale:
@@ -45,12 +59,12 @@ def millis(ms: float) -> str:
     return f"{ms:.0f} ms" if ms >= 100 else f"{ms:.1f} ms" if ms >= 1 else f"{ms:.2f} ms"
 
 
-def table(rows: Iterable[Sequence[object]], align: str = "<<") -> list[str]:
+def table(rows: Iterable[Sequence[object]], align: str = "<<", gap: str = "  ") -> list[str]:
     """`align` has a "<" or ">" for each column. Every cell is made harmless."""
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
-        "  ".join(
+        gap.join(
             f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
         ).rstrip()
         for row in cells

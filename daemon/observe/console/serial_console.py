@@ -8,7 +8,7 @@ from typing import Any
 
 from llmuxd.board.serial_line import SerialLine, keep_serving
 from llmuxd.daemon.observe.console.commands import COMMANDS, session_id
-from llmuxd.daemon.observe.console.formatting import COLUMNS, one_line, table
+from llmuxd.daemon.observe.console.formatting import COLUMNS, as_ascii, table
 from llmuxd.daemon.observe.console.line_editor import PROMPT, Line, LineEditor
 from llmuxd.protocol.errors import LlmuxdError
 
@@ -87,11 +87,11 @@ class SerialConsole:
             return ["unknown command; type 'help'"]
         if command.controls and not self._allow_control:
             return [f"{name} is turned off here; set serial_control = yes to allow it"]
-        if len(arguments) != int(command.controls):
+        if len(arguments) != int(command.takes_session):
             return [f"usage: {_usage(name)}"]
         try:
-            params = {"session": session_id(arguments[0])} if command.controls else {}
-            return command.report(command.select(await self._call(command.method, params)))
+            params = {"session": session_id(arguments[0])} if command.takes_session else {}
+            return command.report(await self._call(command.method, params))
         except LlmuxdError as error:
             return [str(error)]
         except Exception:
@@ -110,7 +110,7 @@ class SerialConsole:
 
 
 def _usage(name: str) -> str:
-    return f"{name} ID" if COMMANDS[name].controls else name
+    return f"{name} ID" if COMMANDS[name].takes_session else name
 
 
 async def _key_press(port: SerialLine) -> None:
@@ -123,6 +123,6 @@ def encode_lines(lines: Iterable[str]) -> bytes:
     """Printable ASCII in at most 80 columns, whatever the lines hold."""
     rows = []
     for line in lines:
-        plain = one_line(line).encode("ascii", "backslashreplace").decode()
+        plain = as_ascii(line)
         rows += [plain] if len(plain) <= COLUMNS else textwrap.wrap(plain, COLUMNS, subsequent_indent="    ")
     return "".join(f"{row}\r\n" for row in rows).encode()

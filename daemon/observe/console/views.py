@@ -3,8 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmuxd.daemon.observe.console.formatting import duration, millis, one_line, size, table
-from llmuxd.protocol.status import Event, Kv, Memory, Percentiles, PoolSnapshot, SessionInfo, Status
+from llmuxd.daemon.observe.console.formatting import clipped, duration, millis, one_line, size, table
+from llmuxd.daemon.observe.console.model_views import (
+    NAME_COLUMNS,
+    WORK_FIGURES,
+    brief_name,
+    model_table,
+    sleep_row,
+)
+from llmuxd.protocol.status import (
+    Event,
+    Kv,
+    Memory,
+    ModelStatus,
+    Percentiles,
+    PoolSnapshot,
+    Scheduler,
+    SessionInfo,
+    Sleep,
+    Status,
+)
+
+NO_POOL = "none in memory"
 
 
 def health_summary(status: Status) -> str:
@@ -24,7 +44,18 @@ def memory_summary(memory: Memory) -> str:
     return f"{resident} of {budget}, peak {size(memory['peak_bytes'])}"
 
 
+def reclaimable_summary(memory: Memory) -> str:
+    return f"{size(memory['reclaimable_bytes'])} reclaimable"
+
+
+def threads_summary(work: Scheduler) -> str:
+    cap = f", CPU cap {work['cpu_percent']}%" if work["cpu_percent"] else ""
+    return f"threads {work['threads']} of {work['max_threads']}{cap}"
+
+
 def blocks_summary(kv: Kv) -> str:
+    if not kv["total_blocks"]:
+        return NO_POOL
     return (
         f"{kv['active_blocks']} active, {kv['cached_blocks']} cached, {kv['free_blocks']} free "
         f"of {kv['total_blocks']} blocks"
@@ -32,24 +63,27 @@ def blocks_summary(kv: Kv) -> str:
 
 
 def status_report(status: Status) -> list[str]:
-    work = status["scheduler"]
+    work, memory = status["scheduler"], status["memory"]
     ended = ", ".join(f"{count} {outcome}" for outcome, count in work["turns"].items() if count)
     sessions = "{open} open, {named} named, {active} active; connections {connections}"
+    queue = "{state}; {running} running, {waiting} waiting".format_map(work)
     tokens = "{prompt_tokens} read, {cached_tokens} from cache, {completion_tokens} generated"
-    return table(
+    summary = table(
         [
             ("llmuxd", f"{status['version']}, up {duration(status['uptime_s'])}"),
-            ("model", status["model"]),
+            ("model", clipped(status["model"], 2 * NAME_COLUMNS)),
             ("health", health_summary(status)),
+            sleep_row(status["sleep"]),
             ("sessions", sessions.format_map(status["sessions"])),
-            ("engine", "{state}; {running} running, {waiting} waiting; threads {threads}".format_map(work)),
+            ("engine", f"{queue}; {threads_summary(work)}"),
             ("turns", ended or "none yet"),
             ("tokens", tokens.format_map(work)),
-            ("memory", memory_summary(status["memory"])),
+            ("memory", f"{memory_summary(memory)}; {reclaimable_summary(memory)}"),
             ("kv", blocks_summary(status["kv"])),
             ("heat", heat_summary(status["board"])),
         ]
     )
+    return [*summary, "", *model_table(status["models"], *WORK_FIGURES)]
 
 
 def sessions_report(sessions: list[SessionInfo]) -> list[str]:
@@ -58,7 +92,7 @@ def sessions_report(sessions: list[SessionInfo]) -> list[str]:
 
 def session_table(sessions: list[SessionInfo]) -> list[str]:
     # The name comes last, where its length and its alphabet cannot disturb the other columns.
-    heading = ("ID", "UID", "PRIORITY", "STATE", "TOKENS", "KV", "IDLE", "NAME")
+    heading = ("ID", "UID", "PRIORITY", "STATE", "TOKENS", "KV", "IDLE", "MODEL", "NAME")
     rows = [
         (
             info["session"],
@@ -68,17 +102,18 @@ def session_table(sessions: list[SessionInfo]) -> list[str]:
             info["tokens"],
             info["residence"],
             duration(info["idle_ms"] / 1000),
+            brief_name(info["model"]),
             info["name"] or "-",
         )
         for info in sessions
     ]
-    return table([heading, *rows], "<><<><><")
+    return table([heading, *rows], "<><<><><<", gap=" ")
 
 
-def kv_report(kv: Kv) -> list[str]:
+def kv_report(kv: Kv, models: list[ModelStatus]) -> list[str]:
     prompt, decode = millis(kv["prompt_allocation_p95_ms"]), millis(kv["decode_allocation_p95_ms"])
     disk = f"{kv['disk_blocks']} blocks, {size(kv['disk_bytes'])}, {kv['disk_errors']} errors"
-    return table(
+    summary = table(
         [
             ("pool", blocks_summary(kv)),
             ("block", f"{kv['block_tokens']} tokens, {kv['type']}, aligned to {kv['alignment']} bytes"),
@@ -94,13 +129,19 @@ def kv_report(kv: Kv) -> list[str]:
             ("written", f"{size(kv['bytes_written'])}; {size(kv['write_allowance_bytes'])} more allowed"),
         ]
     )
+    return [*summary, "", *model_table(models, "POOL", "WINDOW")]
 
 
-def memory_report(memory: Memory) -> list[str]:
+def memory_report(memory: Memory, models: list[ModelStatus], sleep: Sleep) -> list[str]:
     buffered = f"{size(memory['buffered_bytes'])} of {size(memory['buffer_limit_bytes'])}"
     plan = [(f"  {purpose}", size(planned)) for purpose, planned in memory["plan"].items()]
-    use = table([("resident", memory_summary(memory)), ("buffered", buffered)])
-    return [*use, "plan", *table(plan, "<>")]
+    use = [
+        ("resident", memory_summary(memory)),
+        ("reclaimable", size(memory["reclaimable_bytes"])),
+        ("buffered", buffered),
+        sleep_row(sleep),
+    ]
+    return [*table(use), "plan", *table(plan, "<>"), "", *model_table(models, "LEASED", "LOADS", "LAST LOAD")]
 
 
 def board_report(board: Mapping[str, Any]) -> list[str]:

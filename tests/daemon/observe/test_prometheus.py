@@ -19,7 +19,12 @@ def client(start_daemon, tiny_model):
 
 
 def with_awkward_values(status):
-    return status | {"model": 'a "b"\\\nc', "board": {"temperature_c": 61.5, "throttled": True}}
+    return status | {
+        "model": 'a "b"\\\nc',
+        "models": [*status["models"], status["models"][0] | {"name": '"}\r\x1b\n温'}],
+        "scheduler": status["scheduler"] | {"cpu_percent": 25},
+        "board": {"temperature_c": 61.5, "throttled": True},
+    }
 
 
 def test_metrics_count_what_the_daemon_did(client):
@@ -37,6 +42,18 @@ def test_metrics_count_what_the_daemon_did(client):
     assert blocks == client.status()["kv"]["total_blocks"]
 
 
+def test_metrics_follow_a_sleep_and_a_wake(client):
+    label = f'{{model="{client.hello()["model"]}"}}'
+    names = ("asleep", "sleep_held", "sleeps_total", "wakes_total", f"model_loaded{label}")
+    client.sleep(hold=True)
+    asleep = samples(client.metrics())
+    client.wake()
+    awake = samples(client.metrics())
+    assert [asleep[f"llmuxd_{name}"] for name in names] == [1, 1, 1, 0, 0]
+    assert [awake[f"llmuxd_{name}"] for name in names] == [0, 0, 1, 1, 1]
+    assert awake[f"llmuxd_model_leased_bytes{label}"] > asleep[f"llmuxd_model_leased_bytes{label}"]
+
+
 def test_buckets_are_cumulative_and_include_their_bound(client):
     latencies = Latencies()
     for seconds in (0.01, 0.5, 999):
@@ -50,6 +67,7 @@ def test_buckets_are_cumulative_and_include_their_bound(client):
 def test_labels_are_escaped_and_a_missing_sensor_has_no_sample(client):
     text = render_metrics(with_awkward_values(client.status()), Latencies())
     assert r'model="a \"b\"\\\nc"} 1' in text
+    assert r'llmuxd_model_loaded{model="\"}\\r\\u001b\n温"} 1' in text
     assert (samples(text)["llmuxd_temperature_celsius"], samples(text)["llmuxd_cpu_throttled"]) == (61.5, 1)
     assert "temperature" not in render_metrics(
         client.status() | {"board": {"temperature_c": None}}, Latencies()

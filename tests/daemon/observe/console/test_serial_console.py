@@ -74,7 +74,20 @@ def test_control_is_off_unless_configured(start, cable):
         session = client.open()
         assert "serial_control" in cable.run(f"close {session.id}")
         assert "serial_control" in cable.run(f"abort {session.id}")
+        assert "serial_control" in cable.run("sleep")
+        assert "serial_control" in cable.run("wake")
         assert session.info()["state"] == "idle"
+        assert not client.status()["sleep"]["asleep"]
+
+
+def test_sleep_and_wake_where_allowed_and_no_report_wakes_it(start, cable):
+    with start(serial_control="yes").client() as client:
+        client.open().chat("hello", max_tokens=4)
+        assert cable.run("sleep").startswith("asleep; ")
+        assert not [name for name in REPORTS if "internal error" in cable.run(name)]
+        assert client.status()["sleep"]["asleep"]
+        assert cable.run("wake") == "awake\n"
+        assert not client.status()["sleep"]["asleep"]
 
 
 def test_abort_and_close_where_allowed(start, cable):
