@@ -37,12 +37,15 @@ def test_a_hold_keeps_turns_waiting_until_its_client_closes(shelf):
         assert waiting.reply.finish == "length"
 
 
-async def test_one_asyncio_client_can_hold_ask_and_wake(shelf):
-    async with AsyncClient(shelf.socket) as client:
-        await client.sleep(hold=True)
-        turn = asyncio.create_task(client.generate(HELLO, model=ALIAS, **BRIEFLY))
-        assert not any(model["loaded"] for model in await client.models())
-        assert not turn.done()
-        assert await client.wake(ALIAS) is None
-        assert (await turn).finish == "length"
-        assert [model["name"] for model in await client.models() if model["loaded"]] == [ALIASED]
+def test_one_asyncio_client_can_hold_ask_and_wake(shelf):
+    async def main():
+        async with AsyncClient(shelf.socket) as client:
+            await client.sleep(hold=True)
+            turn = asyncio.create_task(client.generate(HELLO, model=ALIAS, **BRIEFLY))
+            assert not any(model["loaded"] for model in await client.models())
+            assert not turn.done()
+            assert await client.wake(ALIAS) is None
+            assert (await turn).finish == "length"
+            assert [model["name"] for model in await client.models() if model["loaded"]] == [ALIASED]
+
+    asyncio.run(main())

@@ -41,8 +41,9 @@ class Failure(Exception):
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
         self.headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-        if status == 504:
-            # OpenAI's clients would otherwise try twice more, and so take three times the caller's deadline.
+        if status == 504 or (status, param) == (503, "model"):
+            # OpenAI's clients would otherwise try twice more: past the caller's deadline, or for a model
+            # that can never fit.
             self.headers["X-Should-Retry"] = "false"
         if retry_after_ms is not None:
             self.headers["Retry-After"] = str(int(-(-retry_after_ms // 1000)))

@@ -6,9 +6,10 @@ from llmuxd.protocol.status import ModelInfo
 
 
 def find_model(models: list[ModelInfo], name: str) -> ModelInfo | None:
-    """A model's own name counts before another's alias."""
-    named = [model for model in models if model["name"] == name]
-    return next(iter(named or [model for model in models if name in model["aliases"]]), None)
+    """As the daemon does, it minds letter case only where that tells two models apart."""
+    known = {each: model for model in models for each in (model["name"], *model["aliases"])}
+    alike = (model for each, model in known.items() if each.casefold() == name.casefold())
+    return known.get(name) or next(alike, None)
 
 
 def chat_models(models: list[ModelInfo]) -> list[ModelInfo]:

@@ -29,7 +29,7 @@ def ask(gateway, model, **options):
 def test_a_known_name_selects_and_any_other_means_the_default(gateway):
     default, other = ask(gateway, "main"), ask(gateway, ALIASED)
     assert (default[0], other[0], default[1] != other[1]) == ("main", ALIASED, True)
-    assert ask(gateway, ALIAS) == other
+    assert ask(gateway, ALIAS) == ask(gateway, ALIAS.upper()) == other
     for unknown in ("gpt-4o", "", None, 7, ["main"], f"../models/{ALIASED}", "x" * 5000, "\ud800"):
         assert ask(gateway, unknown) == default
     with gateway.openai() as client:
@@ -58,6 +58,14 @@ def test_each_model_has_its_own_window_and_tools(gateway, shelf):
     assert ask(gateway, ALIAS, **long) == (400, "context_length_exceeded")
     assert ask(gateway, "plain", tools=[WEATHER_TOOL]) == (400, "invalid_request")
     assert ask(gateway, "main", tools=[WEATHER_TOOL], **long)[0] == "main"
+
+
+def test_a_model_that_can_never_fit_is_not_tried_again(start_daemon, tiny_model, smol_model):
+    daemon = start_daemon(tiny_model(), model_dir=smol_model.parent, memory="120M")
+    with serving(daemon) as gateway, gateway.send(COMPLETIONS, QUESTION | {"model": "smollm2"}) as sent:
+        response = sent.getresponse()
+        assert (response.status, response.headers["X-Should-Retry"]) == (503, "false")
+        assert json.load(response)["error"]["code"] == "out_of_memory"
 
 
 def test_a_model_that_cannot_load_and_a_hold_have_their_statuses(gateway, shelf):
