@@ -13,6 +13,7 @@ from llmuxd.tools.ctl.top_view import Sample, draw
 from support.ctl import at_terminal, command, ctl
 from support.daemon import wait_until
 from support.shelf import ALIAS, ALIASED, BRIEFLY, HOSTILE, add_model, loaded
+from support.small_board import SmallBoard
 
 BRIEF = ("--max-tokens", 12, "--temperature", 0)
 TOP = ("top", "--interval", 0.1)
@@ -88,6 +89,16 @@ def test_reports_show_a_sleeping_daemon_and_leave_it_asleep(shelf, client):
     assert loaded(client) == {ALIASED}
 
 
+def test_reports_tell_of_scarce_memory(start_daemon, tiny_model, tmp_path):
+    board = SmallBoard(tmp_path)
+    daemon = start_daemon(tiny_model(), env=board.env)
+    board.leave(10)
+    wait_until(lambda: "asleep, for lack of memory" in ctl(daemon.socket, "status").stdout)
+    checks = json.loads(ctl(daemon.socket, "doctor", "--json").stdout)["checks"]
+    [health] = [check for check in checks if check["check"] == "daemon"]
+    assert (health["result"], "degraded, level 0 (memory)" in health["detail"]) == ("warn", True)
+
+
 def test_a_files_name_cannot_command_the_terminal_or_widen_a_report(shelf, client):
     add_model(shelf, HOSTILE)
     client.open(name="kitchen", model=HOSTILE, priority="interactive").chat("hello", **BRIEFLY)
@@ -133,7 +144,7 @@ def test_a_lost_hold_is_told(shelf):
 
 
 def test_a_hold_outlasts_its_program_and_passes_on_its_status(shelf, client):
-    program = "trap 'echo; read line; exit 42' TERM; echo; while :; do sleep 0.05; done"
+    program = "trap 'echo; read line; exit 42' TERM; echo; for _ in $(seq 600); do sleep 0.05; done"
     with holding(shelf, "--", "sh", "-c", program) as process:
         process.terminate()
         process.stdout.readline()

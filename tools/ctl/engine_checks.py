@@ -80,7 +80,7 @@ def try_plan(daemon_arguments: list[str]) -> tuple[Finding, Finding]:
     if code != 0:
         fix = "set `model` and `memory` to suit each other; `llmuxctl pull` fetches a model that fits"
         return Finding("fail", _last_words(code, output), fix), Finding("skip", "it needs a plan that fits")
-    alignment = re.search(r"align\D*(\d+)", output)
+    alignment = re.search(r"aligned to (\d+) bytes", output)
     return (
         Finding("ok", output.strip()),
         check_alignment(int(alignment[1]) if alignment else 0),

@@ -60,13 +60,17 @@ def _wait_for_wake(client: Client) -> None:
 
 
 def _run_program(client: Client, program: list[str]) -> int:
+    # The hold must outlast the program, from its first instant. Ctrl-C reaches it from the terminal.
+    early: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    signal.signal(signal.SIGTERM, lambda number, frame: early.append(number))
     try:
         child = subprocess.Popen(program)
     except OSError as error:
         raise bad_input(f"cannot run {program[0]}: {error.strerror}") from None
-    # The hold must outlast the program. Ctrl-C reaches it from the terminal, and SIGTERM through us.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, frame: child.terminate())
+    if early:
+        child.terminate()
 
     def watch() -> None:
         with contextlib.suppress(LlmuxdError):

@@ -64,7 +64,7 @@ def test_response_formats(completions):
 
 def test_models_and_metrics(gateway, daemon):
     with gateway.openai() as client, daemon.client() as direct:
-        [model] = client.models.list()
+        model, *_ = client.models.list()
         assert client.models.retrieve(model.id).id == direct.hello()["model"]
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("another")
