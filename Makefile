@@ -40,7 +40,7 @@ bundle: $(READY)
 	$(BIN)/python -m llmuxd.tools.bundle $(TARGET) $(if $(TOOLCHAIN),--toolchain $(TOOLCHAIN))
 
 test-board: $(READY)
-	$(BIN)/pytest -m board -v tests/emulated
+	$(BIN)/pytest -m board -v tests/emulated $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info

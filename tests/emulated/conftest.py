@@ -55,10 +55,11 @@ def boot(bundle, tiny_model, tmp_path_factory):
     directory = tmp_path_factory.mktemp("board")
     boards = []
 
-    def boot_board(init, **models):
+    def boot_board(init, kernel_arguments="", **models):
         data = {"bundle.tar.gz": bundle("cortex-a55"), "tiny.gguf": tiny_model("llama")}
         data |= {f"{name}.gguf": path for name, path in models.items()}
-        boards.append(board := EmulatedBoard(write_disk_image(directory / f"{init}.img", data), init))
+        image = write_disk_image(directory / f"{len(boards)}.img", data)
+        boards.append(board := EmulatedBoard(image, init, kernel_arguments))
         board.power_on()
         board.run("cd /data; busybox tar xzf bundle.tar.gz; mv llmuxd-* bundle")
         return board

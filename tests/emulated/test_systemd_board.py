@@ -71,6 +71,28 @@ def test_two_uids_are_kept_apart(board):
     assert voice_id != camera_id and not resumed
 
 
+def test_another_model_is_served_and_only_root_may_put_it_to_sleep(board):
+    board.run("busybox install -Dm644 /data/tiny.gguf /usr/local/share/llmuxd/models/other.gguf")
+    other = "result = client.call('generate', model='other', prompt='Hi', max_tokens=2, temperature=0)"
+    assert board.app(other, user="camera")["finish"] == "length"
+    board.run("rm -r /usr/local/share/llmuxd")
+    sleep = """
+        try:
+            client.call("sleep")
+            result = client.status()["sleep"]["cause"]
+        except llmuxd.LlmuxdError as error:
+            result = error.code
+    """
+    assert [board.app(sleep, user) for user in ("camera", None)] == ["forbidden", "asked"]
+
+
+def test_the_watchdog_lets_a_sleeping_daemon_be(board):
+    pid = unit(board, "MainPID")
+    assert board.app("import time; time.sleep(70); result = client.status()['sleep']['asleep']")
+    assert board.app(CHAT, user="camera") == 4
+    assert unit(board, "MainPID") == pid
+
+
 def test_the_console_answers_on_a_uart(board):
     board.uart.sendall(b"BOARD\r")
     screen = b""

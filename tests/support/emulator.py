@@ -23,9 +23,10 @@ INIT_ARGUMENTS = {
 class EmulatedBoard:
     """`uart` is the far end of the board's /dev/ttyS0."""
 
-    def __init__(self, image, init):
+    def __init__(self, image, init, kernel_arguments=""):
         self.image = image
         self.init = init
+        self._kernel_arguments = f"{BOOT_ARGUMENTS} {INIT_ARGUMENTS[init]} {kernel_arguments}"
         self.console_log = image.with_suffix(".log")
 
     def power_on(self):
@@ -35,7 +36,7 @@ class EmulatedBoard:
         # QEMU 7.2 has no Cortex-A55. The A76 has the same dot-product and FP16 instructions.
         command = f"""
             qemu-system-aarch64 -M virt -cpu cortex-a76 -m 512 -smp 2 -nic none -display none -monitor none
-            -kernel '{kernel}' -append '{BOOT_ARGUMENTS} {INIT_ARGUMENTS[self.init]}'
+            -kernel '{kernel}' -append '{self._kernel_arguments}'
             -drive 'file={self.image},format=raw,if=none,id=disk' -device nvme,drive=disk,serial=board
             -serial 'file:{self.console_log}'
             -chardev socket,id=uart,fd={ports[0]} -chardev socket,id=agent,fd={ports[1]}

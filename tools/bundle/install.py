@@ -21,7 +21,7 @@ from llmuxd.tools.bundle.targets import check_cpu
 
 _CONFIG = ROOT / "etc/llmuxd.conf"
 _DEFAULT_PREFIX = ROOT / "opt/llmuxd"
-_SETTINGS = ("model", "memory", "state_dir", "serial")
+_SETTINGS = ("model", "model_dir", "memory", "state_dir", "serial")
 # The sandbox hides the first three from the service, and a reboot empties the others.
 _UNFIT_DIRECTORIES = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 
@@ -29,7 +29,13 @@ _UNFIT_DIRECTORIES = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 def main(bundle: str, words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="install.sh", description=__doc__)
     parser.add_argument(
-        "--model", metavar="FILE", type=os.path.abspath, help="the GGUF file to serve, in place"
+        "--model", metavar="FILE", type=os.path.abspath, help="the default model, a GGUF file, used in place"
+    )
+    parser.add_argument(
+        "--model-dir",
+        metavar="DIR",
+        type=os.path.abspath,
+        help="where the other models that apps may use are",
     )
     parser.add_argument(
         "--memory", metavar="SIZE", help="the budget, such as 400M (default: from what is free now)"
@@ -135,7 +141,7 @@ def _check_daemon_loads(bundle: Path) -> None:
 
 def _check_paths(program: Program, config: Config) -> None:
     state = config.state_dir or DEFAULT_STATE_DIR
-    for path in filter(None, (program.directory, config.model, state)):
+    for path in filter(None, (program.directory, config.model, config.model_dir, state)):
         for directory in _UNFIT_DIRECTORIES:
             if path.resolve().is_relative_to(directory):
                 raise BundleError(f"the service cannot use {path}: choose a place outside {directory}")
@@ -146,6 +152,10 @@ def _check_paths(program: Program, config: Config) -> None:
         raise BundleError(f"the model {config.model} is not a file")
     if config.model and not _service_can_read(config.model):
         raise BundleError(f"the user {USER} cannot read the model {config.model}, or enter its directory")
+    if config.model_dir and not config.model_dir.is_dir():
+        raise BundleError(f"model_dir {config.model_dir} is not a directory")
+    if config.model_dir and not _service_can_read(config.model_dir):
+        raise BundleError(f"the user {USER} cannot read model_dir {config.model_dir}")
 
 
 def _is_ours_or_empty(directory: Path) -> bool:
@@ -155,7 +165,7 @@ def _is_ours_or_empty(directory: Path) -> bool:
 def _service_can_read(path: Path) -> bool:
     account = pwd.getpwnam(USER)
     probe = subprocess.run(
-        [sys.executable, "-I", "-S", "-c", "import sys; open(sys.argv[1])", str(path)],
+        [sys.executable, "-I", "-S", "-c", "import os, sys; os.open(sys.argv[1], os.O_RDONLY)", str(path)],
         user=account.pw_uid,
         group=account.pw_gid,
         extra_groups=os.getgrouplist(USER, account.pw_gid),

@@ -31,7 +31,7 @@ class Systemd:
             write_file(self._units / unit, (templates / unit).read_text())
 
         state_dir = config.state_dir or DEFAULT_STATE_DIR
-        needed = " ".join(_quoted(path) for path in (program, state_dir, config.model) if path)
+        needed = " ".join(map(_quoted, filter(None, (program, state_dir, config.model, config.model_dir))))
         paths = f"[Unit]\nRequiresMountsFor={needed}\n\n[Service]\nReadWritePaths={_quoted(state_dir)}\n"
         write_file(self._drop_ins / "paths.conf", f"# install.sh writes this from /etc/llmuxd.conf.\n{paths}")
 
