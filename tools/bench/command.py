@@ -1,6 +1,7 @@
 """`llmuxctl bench`: measures daemons of its own on this machine, beside their peers if asked."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
@@ -8,6 +9,7 @@ import platform
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from llmuxd.board.memory import default_budget
@@ -25,7 +27,8 @@ from llmuxd.tools.engine_source import cache_directory
 _MOST_DEFAULT_MEMORY = 400 * MIB  # a workstation is measured as if it were a 512 MB board
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_rig_arguments(parser: argparse.ArgumentParser) -> None:
+    """What `open_rig` reads, and the peer and the output file."""
     add = parser.add_argument
     add("--model", type=Path, metavar="FILE", help="default: what was pulled last")
     add(
@@ -35,7 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for every server (default: what is free, up to 400M)",
     )
     add("--threads", type=_positive, metavar="N", default=min(4, len(os.sched_getaffinity(0))))
-    add("--only", type=_names, default=[], metavar="NAME,...", help="workloads or groups, listed below")
     add(
         "--repeat", type=_positive, metavar="N", help="rounds of the workloads that take seconds (default: 3)"
     )
@@ -46,8 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="llama-server, from python -m llmuxd.tools.bench.peer_build",
     )
-    add("--ollama", type=_program, metavar="PATH", help="default: with --peer, the one on PATH")
     add("--output", type=_new_file, metavar="FILE.json", help="every figure with its samples")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_rig_arguments(parser)
+    add = parser.add_argument
+    add("--only", type=_names, default=[], metavar="NAME,...", help="workloads or groups, listed below")
+    add("--ollama", type=_program, metavar="PATH", help="default: with --peer, the one on PATH")
     add("--chart", type=_new_file, metavar="FILE.svg", help="the side-by-side figures; needs the bench extra")
     parser.epilog = "\n".join(f"{group}: {', '.join(names)}" for group, names in GROUPS.items())
 
@@ -93,24 +101,30 @@ def _measure(args: argparse.Namespace) -> Results:
     chosen = select(args.only)
     if args.chart:
         _check_chart(args.chart, chosen)
-    if not (model := args.model or default_model()):
-        raise BenchError("there is no model: run `llmuxctl pull`, or give --model")
-    memory_bytes = args.memory or min(default_budget(), _MOST_DEFAULT_MEMORY)
     ollama = args.ollama or (_program("ollama") if args.peer and shutil.which("ollama") else None)
-    # Not the temporary directory, which is often in memory: KV must go to a real disk.
-    cache_directory().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=cache_directory()) as work:
-        repeat = args.repeat or (1 if args.quick else 3)
-        rig = Rig(model.absolute(), memory_bytes, args.threads, repeat, args.quick, Path(work))
-        rig.calibrate()
+    with open_rig(args) as rig:
         announce(f"{len(chosen)} workloads; this machine reads {rig.prompt_rate:.0f} tokens a second.")
-        results = Results(_describe(rig))
+        results = Results(describe_setup(rig))
         suite = Suite(rig, results, args.peer, ollama)
         for group, name in chosen:
             suite.run(group, name)
             if args.output:  # after each, so that an interrupted run keeps what it has
                 args.output.write_text(as_json(results) + "\n")
     return results
+
+
+@contextlib.contextmanager
+def open_rig(args: argparse.Namespace) -> Iterator[Rig]:
+    if not (model := args.model or default_model()):
+        raise BenchError("there is no model: run `llmuxctl pull`, or give --model")
+    memory_bytes = args.memory or min(default_budget(), _MOST_DEFAULT_MEMORY)
+    # Not the temporary directory, which is often in memory: KV must go to a real disk.
+    cache_directory().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=cache_directory()) as work:
+        repeat = args.repeat or (1 if args.quick else 3)
+        rig = Rig(model.absolute(), memory_bytes, args.threads, repeat, args.quick, Path(work))
+        rig.calibrate()
+        yield rig
 
 
 def _check_chart(path: Path, chosen: list[tuple[str, str]]) -> None:
@@ -122,7 +136,7 @@ def _check_chart(path: Path, chosen: list[tuple[str, str]]) -> None:
         raise BenchError(f"--chart draws the {SIDE_BY_SIDE} workloads, and --only names none")
 
 
-def _describe(rig: Rig) -> dict[str, str]:
+def describe_setup(rig: Rig) -> dict[str, str]:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unnamed CPU")
     engine = importlib.metadata.version("llama-cpp-python")

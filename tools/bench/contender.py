@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmuxd.protocol.shapes import Priority
-from llmuxd.tools.bench.process import Process
+from llmuxd.tools.bench.process import BenchError, Process
 from llmuxd.tools.bench.results import since_ms
 
 
@@ -82,6 +82,10 @@ class Contender(ABC):
     def converse(
         self, system: str, priority: Priority = "normal", name: str | None = None
     ) -> Conversation: ...
+
+    def sleep(self) -> None:
+        """Returns once the server has freed its model."""
+        raise BenchError(f"{self.name} is not set up to sleep")
 
     def stop(self, kill: bool = False) -> None:
         self.process.stop(kill)

@@ -24,13 +24,18 @@ class HttpContender(Contender):
     def converse(self, system: str, priority: Priority = "normal", name: str | None = None) -> Conversation:
         return HttpConversation(self.port, system, self.turns)
 
-    def answers(self, path: str) -> bool:
+    def get(self, path: str) -> Any:
+        """The JSON at that path, or None while the server is not ready."""
         try:
             with closing(_connect(self.port)) as connection:
                 connection.request("GET", path)
-                return connection.getresponse().status == 200
+                response = connection.getresponse()
+                return json.load(response) if response.status == 200 else None
         except ConnectionError:
-            return False
+            return None
+
+    def answers(self, path: str) -> bool:
+        return self.get(path) is not None
 
 
 class HttpConversation(Conversation):

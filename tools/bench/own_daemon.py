@@ -59,10 +59,14 @@ class OwnDaemon(Contender):
         super().stop(kill)
         self.client.close()
 
+    def sleep(self) -> None:
+        self.client.call("sleep")
+
     def converse(
-        self, system: str, priority: Priority = "normal", name: str | None = None
+        self, system: str, priority: Priority = "normal", name: str | None = None, model: str | None = None
     ) -> OwnConversation:
-        return OwnConversation(self.client.open(system, priority=priority, name=name), self.turns)
+        opened = self.client.call("session.open", system=system, priority=priority, name=name, model=model)
+        return OwnConversation(Session(self.client, opened, name), self.turns)
 
     def count_tokens(self, text: str) -> int:
         return len(self.client.tokenize(text))

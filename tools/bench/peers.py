@@ -70,6 +70,10 @@ class LlamaServer(HttpContender):
         self.process.wait_until(lambda: self.answers("/health"))
         self._warm_up()
 
+    def sleep(self) -> None:
+        """It cannot be asked to, so its setting must come from `with_sleep`."""
+        self.process.wait_until(lambda: bool((self.get("/props") or {}).get("is_sleeping")))
+
 
 def fitted_settings(program: Path, rig: Rig) -> list[Setting]:
     """Each setting with the largest context that the memory allows, or the least that the workloads need."""
@@ -84,6 +88,12 @@ def with_speculation(settings: list[Setting]) -> list[Setting]:
     """The setting with the fewest slots, at the least context to leave room for the drafts' logits."""
     base = min(settings, key=lambda setting: setting.slots)
     return [replace(base, context=LEAST_CONTEXT, flags=f"{base.flags} {flags}") for flags in _SPECULATION]
+
+
+def with_sleep(settings: list[Setting]) -> list[Setting]:
+    """Each sleeps after a second, and wakes without a trial run or a search for a size that fits."""
+    flags = "--sleep-idle-seconds 1 --no-warmup -fit off"
+    return [replace(each, context=LEAST_CONTEXT, flags=f"{each.flags} {flags}") for each in settings]
 
 
 def _fit(program: Path, rig: Rig, setting: Setting) -> tuple[Setting, bool]:

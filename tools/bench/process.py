@@ -53,6 +53,16 @@ class Process:
         pids = [self.pid, *(child.pid for child in psutil.Process(self.pid).children(recursive=True))]
         return sum(read_counters(Path(f"/proc/{pid}/status"), "VmHWM").get("VmHWM", 0) for pid in pids)
 
+    def resident_bytes(self) -> int:
+        return int(psutil.Process(self.pid).memory_info().rss)
+
+    def unreclaimable_bytes(self) -> int:
+        """What the kernel cannot take without swap: anonymous pages, less those marked MADV_FREE."""
+        sizes = read_counters(Path(f"/proc/{self.pid}/smaps_rollup"), "Anonymous", "LazyFree")
+        if not sizes:
+            raise Skipped("this kernel has no smaps_rollup")
+        return sizes["Anonymous"] - sizes["LazyFree"]
+
     def cpu_seconds(self) -> float:
         # The process's own CPU clock, as clock_getcpuclockid(3) names it. /proc counts only in 10 ms ticks.
         return time.clock_gettime(~self.pid << 3 | 2)

@@ -73,8 +73,10 @@ def _comparison_table(comparisons: Sequence[Comparison]) -> str:
             "llmuxd": cell(each, each.ours),
             "best llama-server": cell(each, each.peer),
             "Ollama": cell(each, each.ollama),
-            "over llama-server": _figure(each.advantage(each.peer), "x") if each.peer else "",
-            "must, aim": f"{each.must}x, {each.aim}x" if each.peer and each.must else "",
+            "over llama-server": _figure(each.advantage(each.peer), "x")
+            if each.peer and each.ours.value
+            else "",
+            "must, aim": f"{each.must}x, {each.aim or each.must}x" if each.peer and each.must else "",
             "": _VERDICTS[each.met],
         }
         for each in comparisons

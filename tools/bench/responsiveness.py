@@ -115,9 +115,10 @@ def idle(rig: Rig) -> Iterator[Row]:
     seconds = rig.size(10, 1)
     with rig.daemon() as daemon:
         daemon.converse(SYSTEM).say("Hello.", 4)
-        time.sleep(rig.size(2, 1))  # for read-ahead to end
+        time.sleep(3)  # for read-ahead to end, and the weights to be offered to the kernel
         cpu, wake_ups = daemon.process.cpu_seconds(), daemon.process.wake_ups()
         time.sleep(seconds)
         cpu, wake_ups = daemon.process.cpu_seconds() - cpu, daemon.process.wake_ups() - wake_ups
     yield Row("CPU when idle, with a session open", cpu / seconds * 100, "%", at_most=0.1)
-    yield Row(f"wake-ups of all threads in those {seconds} s", wake_ups, "")
+    note = "it checks the board's memory once a second while a model is loaded"
+    yield Row(f"wake-ups of all threads in those {seconds} s", wake_ups, "", note=note)

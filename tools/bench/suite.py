@@ -1,8 +1,9 @@
 """Every workload by name, and a run over some of them."""
 
+import contextlib
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -76,14 +77,19 @@ class Suite:
         self._ollama = ollama
 
     def run(self, group: str, name: str) -> None:
-        """A workload that fails is reported, and does not cost the others' results."""
+        with self.workload(group, name):
+            if group == SIDE_BY_SIDE:
+                self._compare_speculation(name, self.compare(name, RACES[name])[-1])
+            else:
+                self.add_rows(group, WORKLOADS[group][name](self._rig))
+
+    @contextlib.contextmanager
+    def workload(self, group: str, name: str) -> Iterator[None]:
+        """One that fails is reported, and does not cost the others' results."""
         announce(f"{group}: {name}")
         started = time.monotonic()
         try:
-            if group == SIDE_BY_SIDE:
-                self._compare(name, RACES[name])
-            else:
-                self._measure(group, name)
+            yield
         except Skipped as reason:
             self._results.notes.append(f"Skipped {name}: {reason}.")
         except (BenchError, LlmuxdError, OSError, ZeroDivisionError, subprocess.SubprocessError) as error:
@@ -91,16 +97,19 @@ class Suite:
             announce(f"  failed: {error}")
         self._results.seconds[name] = time.monotonic() - started
 
-    def _measure(self, group: str, name: str) -> None:
-        for row in WORKLOADS[group][name](self._rig):
+    def add_rows(self, group: str, rows: Iterable[Row | Skipped]) -> None:
+        for row in rows:
             if isinstance(row, Skipped):
                 self._results.notes.append(f"Skipped {row}.")
             else:
                 self._results.rows.setdefault(group, []).append(row)
 
-    def _compare(self, name: str, race: Race) -> None:
+    def compare(
+        self, name: str, race: Race, adapt: Callable[[list[Setting]], list[Setting]] = list
+    ) -> list[Comparison]:
+        """`adapt` makes this race's settings for llama-server from those that fit the memory."""
         ours = self._own_entries(race)
-        peer = self._best(name, race, self._llama_servers(self._settings))
+        peer = self._best(name, race, self._llama_servers(adapt(self._settings)))
         ollama = self._best(name, race, [Ollama(self._ollama, self._rig)] if self._ollama else [])
         comparisons = [
             Comparison(
@@ -109,7 +118,10 @@ class Suite:
             for n, each in enumerate(race.measures)
         ]
         self._results.comparisons += comparisons
-        last = comparisons[-1]
+        return comparisons
+
+    def _compare_speculation(self, name: str, last: Comparison) -> None:
+        race = RACES[name]
         if name == "stream":
             plain = self._own_entries(race, speculate=False)[-1]
             self._results.comparisons.append(
