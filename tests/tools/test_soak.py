@@ -118,7 +118,9 @@ def test_a_daemon_that_cannot_start_fails_the_soak_with_its_reason(capsys):
     assert "does not fit" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("arguments", [["--turns", "0"], ["--model", "missing.gguf"]])
+@pytest.mark.parametrize(
+    "arguments", [["--turns", "0"], ["--model", "missing.gguf"], ["--other", "missing.gguf", "--tiny"]]
+)
 def test_a_bad_argument_is_named(arguments, capsys):
     with pytest.raises(SystemExit):
         main(arguments)

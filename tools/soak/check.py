@@ -1,5 +1,6 @@
 """One line of the verdict."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -13,9 +14,11 @@ class Check(NamedTuple):
         return f"{mark:7}{self.name}: {self.figures}"
 
 
-def judge_logs(logs: list[str], disk_errors: int = 0) -> Check:
-    """Each is what a daemon left when it was stopped."""
-    tracebacks = sum(log.count(" at\nllmuxd:   File ") + log.count("Traceback") for log in logs)
+def judge_logs(logs: list[str], disk_errors: int = 0, killed_logs: Sequence[str] = ()) -> Check:
+    """Each is what a daemon left when it was stopped, or killed."""
+    tracebacks = sum(
+        log.count(" at\nllmuxd:   File ") + log.count("Traceback") for log in (*logs, *killed_logs)
+    )
     stopped = all(log.rstrip().endswith("stopped") for log in logs)
     return Check(
         "no crash or internal error",

@@ -11,7 +11,7 @@ from llmuxd.daemon.storage.model_store import default_model
 from llmuxd.tools.bench.process import BenchError
 from llmuxd.tools.soak.check import Check
 from llmuxd.tools.soak.link import Fault
-from llmuxd.tools.soak.parts import PARTS, Soak
+from llmuxd.tools.soak.parts import DEFAULT_SLEEPS, PARTS, Soak
 from llmuxd.tools.soak.run import APPS, Length
 
 _DEFAULT_SECONDS = 1200
@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", type=Path, metavar="FILE", help="default: what `llmuxctl pull` fetched")
     model.add_argument("--tiny", action="store_true", help="use a random-weight model; needs llmuxd[pull]")
+    parser.add_argument("--other", type=Path, metavar="FILE", help="a second model, for the sleep part")
     length = parser.add_mutually_exclusive_group()
     length.add_argument(
         "--seconds", type=_positive, metavar="N", help=f"of the mixed load; default {_DEFAULT_SECONDS}"
@@ -44,6 +45,13 @@ def _parser() -> argparse.ArgumentParser:
         default=_DEFAULT_BACKLOG_SECONDS,
         metavar="N",
         help="of the urgency part; default %(default)s",
+    )
+    parser.add_argument(
+        "--sleeps",
+        type=_positive,
+        default=DEFAULT_SLEEPS,
+        metavar="N",
+        help="of the sleep part; default %(default)s",
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument(
@@ -58,20 +66,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _model(parser: argparse.ArgumentParser, arguments: argparse.Namespace, directory: Path) -> Path:
+def _models(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, directory: Path
+) -> tuple[Path, Path | None]:
+    """The default model, and the other one if there is one."""
+    model, other = arguments.model or default_model(), arguments.other
     if arguments.tiny:
         try:
             from llmuxd.tools.soak.tiny_models import write_tiny_model
         except ImportError as error:
             parser.error(f"--tiny needs {error.name}: install llmuxd[pull], or give --model")
-        write_tiny_model(directory / "tiny.gguf", "llama")
-        return directory / "tiny.gguf"
-    model: Path | None = arguments.model or default_model()
+        directory.mkdir()
+        write_tiny_model(model := directory / "tiny.gguf", "llama")
+        if other is None:
+            write_tiny_model(other := directory / "other.gguf", "llama", seed=1)
     if model is None:
         parser.error("there is no model: run `llmuxctl pull`, or give --model or --tiny")
-    if not model.is_file():
-        parser.error(f"there is no model file {model}")
-    return model
+    for path in filter(None, (model, other)):
+        if not path.is_file():
+            parser.error(f"there is no model file {path}")
+    # A link's name is not the model's.
+    model, other = model.resolve(), other and other.resolve()
+    if other and other.stem == model.stem:
+        parser.error(f"--other must be another model than {model.name}")
+    return model, other
 
 
 async def _run(soak: Soak, arguments: argparse.Namespace) -> list[Check]:
@@ -87,13 +105,15 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     say = functools.partial(print, flush=True)
     with tempfile.TemporaryDirectory(prefix="llmuxd-soak-") as name:
-        model = _model(parser, arguments, Path(name))
+        model, other = _models(parser, arguments, Path(name, "models"))
         options = {
             "memory": arguments.memory,
             "threads": arguments.threads,
             "kv_write_burst_bytes": arguments.kv_writes,
         }
-        soak = Soak(Path(name), model, options, say, arguments.seed, arguments.slowdown)
+        soak = Soak(
+            Path(name), model, options, say, arguments.seed, arguments.slowdown, other, arguments.sleeps
+        )
         try:
             checks = asyncio.run(_run(soak, arguments))
         except (Fault, BenchError) as fault:

@@ -25,6 +25,7 @@ class Daemon:
         self._command = [sys.executable, "-m", "llmuxd.daemon", *flags]
         self._factor = slowdown
         self.logs: list[str] = []  # one for each time that it was stopped
+        self.killed_logs: list[str] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -48,6 +49,11 @@ class Daemon:
         self._slowdown.end()
         self.process.stop()
         self.logs.append(self._log.read_text(errors="replace"))
+
+    def kill(self) -> None:
+        self._slowdown.end()
+        self.process.stop(kill=True)
+        self.killed_logs.append(self._log.read_text(errors="replace"))
 
     def _fate(self) -> str:
         """A daemon that is killed, or crashes in the engine, logs nothing."""

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmuxd.board.kernel_files import read_counters
+from llmuxd.protocol.limits import KIB, MIB
 
+MOST_GROWTH_BYTES = MIB
 _READINGS = 100
 # A level is the median of this many readings, since what 100 apps have in flight comes and goes.
 _LEVEL_READINGS = 9
@@ -18,6 +20,12 @@ class Reading(NamedTuple):
     peak_bytes: int
     descriptors: int
     threads: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.turns:9} turns {self.private_bytes // KIB:8} KiB private "
+            f"{self.descriptors:4} descriptors {self.threads:3} threads"
+        )
 
 
 class Gauges:

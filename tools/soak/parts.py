@@ -16,13 +16,15 @@ from llmuxd.tools.soak.link import Tally, until_fault
 from llmuxd.tools.soak.reuse import try_reuse
 from llmuxd.tools.soak.run import Length, Outcome, Run
 from llmuxd.tools.soak.script import WINDOW
+from llmuxd.tools.soak.sleep import try_sleep
 from llmuxd.tools.soak.trial import Trial
 from llmuxd.tools.soak.urgency import try_urgency
 from llmuxd.tools.soak.verdict import describe, judge
 
 Act = Callable[[Trial], Awaitable[list[Check]]]
 
-PARTS = ("reuse", "fairness", "urgency", "mixed")
+PARTS = ("reuse", "fairness", "urgency", "sleep", "mixed")
+DEFAULT_SLEEPS = 500
 # What a 400 MiB budget leaves beside the default model. A PC's defaults would put nothing under pressure.
 _BOARD_OPTIONS = {"kv_tokens": 1536, "buffer_bytes": 8 * MIB}
 _MIXED_OPTIONS = {
@@ -49,11 +51,18 @@ class Soak:
     say: Callable[[str], None]
     seed: int = 1
     slowdown: int = 1
+    other_model: Path | None = None  # for the sleep part
+    sleeps: int = DEFAULT_SLEEPS
     stop: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def run(self, parts: Collection[str], length: Length, backlog_seconds: float) -> list[Check]:
-        urgency = functools.partial(try_urgency, seconds=backlog_seconds)
-        trials: dict[str, Act] = {"reuse": try_reuse, "fairness": try_fairness, "urgency": urgency}
+        models = [model.stem for model in (self.model, self.other_model) if model]
+        trials: dict[str, Act] = {
+            "reuse": try_reuse,
+            "fairness": try_fairness,
+            "urgency": functools.partial(try_urgency, seconds=backlog_seconds),
+            "sleep": functools.partial(try_sleep, models=models, sleeps=self.sleeps),
+        }
         verdict = []
         for part in PARTS:
             if part in parts and not self.stop.is_set():
@@ -66,7 +75,8 @@ class Soak:
         return verdict
 
     def _daemon(self, name: str, options: Mapping[str, object]) -> Daemon:
-        return Daemon(self.directory / name, {"model": self.model, **options, **self.options}, self.slowdown)
+        models = {"model": self.model, "model_dir": self.other_model and self.other_model.parent}
+        return Daemon(self.directory / name, {**models, **options, **self.options}, self.slowdown)
 
     def _show_crash(self, daemon: Daemon, crash_check: Check) -> None:
         if not crash_check.passed:

@@ -117,12 +117,7 @@ class Run:
             if progress >= 1:
                 self._stop.set()
             if lines < (lines := int(min(1, progress) * _PROGRESS_LINES)):
-                reading = self._gauges.read(tally.turns)
-                self._say(
-                    f"{now - self._started:7.0f} s {tally.turns:9} turns "
-                    f"{reading.private_bytes // 1024:8} KiB private "
-                    f"{reading.descriptors:4} descriptors {reading.threads:3} threads"
-                )
+                self._say(f"{now - self._started:7.0f} s {self._gauges.read(tally.turns)}")
 
     def _progress(self) -> float:
         if self._length.seconds:

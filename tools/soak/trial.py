@@ -28,19 +28,30 @@ class Trial:
     async def connect(self) -> None:
         self.link = await Link.open(self.daemon.socket, self.tally)
         self.watcher = Watcher(self.link)
+        self._budget_bytes = (await self.watcher.status())["memory"]["budget_bytes"]
         self.hello = await self.link.call("hello")
         await self.filler.measure(self.link)
 
     async def disconnect(self) -> None:
-        memory = (await self.watcher.status())["memory"]
-        # A budget with room to spare would hide what is held without being charged.
-        planned = min(memory["budget_bytes"], sum(memory["plan"].values()))
-        self._peaks.append((self.daemon.process.peak_bytes(), planned))
+        await self.watcher.status()
+        self._note_peak()
         await self.link.hang_up()
 
-    async def restart(self) -> None:
-        await self.disconnect()
-        self.daemon.stop()
+    def _note_peak(self) -> None:
+        # A budget with room to spare would hide what is held without being charged.
+        planned = min(self._budget_bytes, self.watcher.planned_bytes)
+        self._peaks.append((self.daemon.process.peak_bytes(), planned))
+
+    async def restart(self, kill: bool = False) -> None:
+        if kill:
+            # With no word to the daemon, which would put off the kill and abort its turns.
+            self._note_peak()
+            self.link.may_be_lost = True
+            self.daemon.kill()
+            await self.link.hang_up()
+        else:
+            await self.disconnect()
+            self.daemon.stop()
         self.daemon.start()
         await self.connect()
 
@@ -65,4 +76,5 @@ class Trial:
         """Once it has been stopped."""
         peak, planned = max(self._peaks, key=lambda pair: pair[0] - pair[1])
         figures = f"{peak / MIB:.1f} of {planned / MIB:.1f} MiB"
-        return [Check("peak memory within the plan", peak <= planned, figures), judge_logs(self.daemon.logs)]
+        logs = judge_logs(self.daemon.logs, killed_logs=self.daemon.killed_logs)
+        return [Check("peak memory within the plan", peak <= planned, figures), logs]

@@ -4,11 +4,10 @@ from collections import Counter
 
 from llmuxd.protocol.limits import KIB, MIB
 from llmuxd.tools.soak.check import Check, judge_logs
-from llmuxd.tools.soak.gauges import private_level
+from llmuxd.tools.soak.gauges import MOST_GROWTH_BYTES, private_level
 from llmuxd.tools.soak.run import APPS, Outcome
 from llmuxd.tools.soak.watcher import held
 
-_MOST_GROWTH_BYTES = MIB
 # With fewer, histories and the daemon's bounded caches are still filling, and that looks like a leak.
 _LEAST_WARM_UP_TURNS = 25 * APPS
 
@@ -61,7 +60,7 @@ def _judge_growth(outcome: Outcome) -> Check:
     figures = f"{(last - warm) // KIB:+} KiB from {warm / MIB:.1f} MiB at turn {warm_up[-1].turns}"
     if warm_up[-1].turns < _LEAST_WARM_UP_TURNS:
         return Check("growth under 1 MiB", None, f"{figures}; too short a warm-up to judge")
-    return Check("growth under 1 MiB", last - warm < _MOST_GROWTH_BYTES, figures)
+    return Check("growth under 1 MiB", last - warm < MOST_GROWTH_BYTES, figures)
 
 
 def describe(outcome: Outcome) -> list[str]:

@@ -36,12 +36,14 @@ class Watcher:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._work, self._worked_at = (0, 0, 0), time.monotonic()
+        self.planned_bytes = 0  # the most seen: the plan is of the models that are in memory at the time
 
     async def status(self) -> Status:
         call = self.link.call("status")
         await asyncio.wait([call.ended], timeout=_HANG_SECONDS)
         require(call.ended.done(), f"status to answer within {_HANG_SECONDS} s")
         status: Status = await call
+        self.planned_bytes = max(self.planned_bytes, sum(status["memory"]["plan"].values()))
         return status
 
     async def working_status(self) -> Status:
