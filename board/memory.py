@@ -1,5 +1,6 @@
 """How much memory the machine and our cgroups leave us, and how much we hold."""
 
+import mmap
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,3 +81,8 @@ def process_memory(root: Path = ROOT) -> tuple[int, int]:
     # psutil has no peak, and getrusage's is inherited from whatever ran before exec.
     status = read_counters(root / "proc/self/status", "VmRSS", "VmHWM")
     return status["VmRSS"], status["VmHWM"]
+
+
+def resident_file_bytes(root: Path = ROOT) -> int:
+    """The part of our resident size that is mapped from files."""
+    return int(read_text(root / "proc/self/statm").split()[2]) * mmap.PAGESIZE

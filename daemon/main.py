@@ -63,11 +63,12 @@ async def _run(config: Config) -> int:
         claim_path(path)
     with _extending_start_timeout():
         # Imported late, so that --help and a bad option need not wait for the engine.
-        from llmuxd.daemon.runtime.first_load import load_default
+        from llmuxd.daemon.runtime.first_load import load_default, try_step
         from llmuxd.daemon.service import Service
 
         first = load_default(config)
     if config.check:
+        try_step(first)
         return 0
     service = Service(config, first, path)
     with contextlib.nullcontext(inherited) if inherited else bound_socket(path) as listener:

@@ -40,12 +40,13 @@ from llmuxd.daemon.runtime.engine.thread import EngineThread
 from llmuxd.daemon.runtime.first_load import FirstLoad
 from llmuxd.daemon.runtime.kv.store import KvStore
 from llmuxd.daemon.runtime.model_loader import ModelLoader
-from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models
 from llmuxd.daemon.runtime.residency import Residency
 from llmuxd.daemon.runtime.scheduler.cpu_policy import CpuPolicy
 from llmuxd.daemon.runtime.scheduler.driver import Driver
 from llmuxd.daemon.runtime.scheduler.scheduler import Mode
+from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.server.connection import Connection
 from llmuxd.daemon.server.dispatch import Dispatcher
 from llmuxd.daemon.server.methods import handlers

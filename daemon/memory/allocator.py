@@ -47,5 +47,12 @@ def move_to_huge_pages(buffers: Iterable[range]) -> None:
                 advise(page, _HUGE_PAGE, _MADV_COLLAPSE)
 
 
+def resident_bytes(pages: range) -> int:
+    """How much of these whole pages is in memory. Nothing is, once they have been unmapped."""
+    flags = ctypes.create_string_buffer(len(pages) // mmap.PAGESIZE)
+    _libc.mincore(ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages)), flags)
+    return flags.raw.count(1) * mmap.PAGESIZE
+
+
 def advise(address: int, size: int, advice: int) -> None:
     _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)

@@ -10,7 +10,7 @@ import mmap
 import os
 import re
 
-from llmuxd.daemon.memory.allocator import advise
+from llmuxd.daemon.memory.allocator import advise, resident_bytes
 
 _PAGE = mmap.PAGESIZE
 _MADV_FREE, _MADV_NOHUGEPAGE = 8, 15
@@ -37,6 +37,11 @@ class LendableMemory:
         self.size = sum(map(len, self._ranges))
         self.is_lent = False
         self.was_lent = False
+
+    @property
+    def reclaimable_bytes(self) -> int:
+        """What is lent, less what the kernel has taken."""
+        return sum(map(resident_bytes, self._ranges)) if self.is_lent else 0
 
     def lend(self) -> None:
         if self.is_lent:

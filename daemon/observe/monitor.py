@@ -8,11 +8,11 @@ from llmuxd.board.survey import Board
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.observe.governor import LOW_SCORE, Governor, health_score
 from llmuxd.daemon.observe.status_file import StatusFile
-from llmuxd.daemon.runtime.model_runtime import Shared
 from llmuxd.daemon.runtime.models import Models
 from llmuxd.daemon.runtime.residency import Residency
 from llmuxd.daemon.runtime.scheduler.job import count_turns
 from llmuxd.daemon.runtime.scheduler.scheduler import Scheduler
+from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.protocol.status import Health
 
 log = logging.getLogger(__name__)

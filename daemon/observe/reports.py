@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import asdict, dataclass, field
 
-from llmuxd.board.memory import process_memory
+from llmuxd.board.memory import process_memory, resident_file_bytes
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.common.origin import Client, Origin, Rank
 from llmuxd.daemon.config import state_directory
@@ -15,10 +15,11 @@ from llmuxd.daemon.memory.buffers import BufferBudget
 from llmuxd.daemon.observe.monitor import Monitor
 from llmuxd.daemon.observe.pool_reports import PoolReports
 from llmuxd.daemon.observe.prometheus import render_metrics
-from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models, Need
 from llmuxd.daemon.runtime.residency import Residency
 from llmuxd.daemon.runtime.scheduler.job import count_turns
+from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.storage.model_file import ModelFile, read_header
 from llmuxd.protocol import status as shapes
 from llmuxd.protocol.version import PROTOCOL, VERSION
@@ -123,13 +124,14 @@ class Reports:
     def _memory(self) -> shapes.Memory:
         resident, peak = process_memory()
         plan, runtimes = self.models.plan, self.models.resident
-        lent = sum(memory.size for runtime in runtimes for memory in runtime.memories if memory.is_lent)
+        lent = sum(memory.reclaimable_bytes for runtime in runtimes for memory in runtime.memories)
+        mapped = sum(runtime.mapped_bytes for runtime in runtimes)
         return {
             # With no --memory, it is as much as the models have needed.
             "budget_bytes": self.shared.config.memory or self.models.most_planned,
             "resident_bytes": resident,
             "peak_bytes": peak,
-            "reclaimable_bytes": min(resident, lent + sum(runtime.mapped_bytes for runtime in runtimes)),
+            "reclaimable_bytes": lent + (mapped and min(mapped, resident_file_bytes())),
             "buffered_bytes": self.budget.used,
             "buffer_limit_bytes": self.budget.limit,
             "plan": plan.rows,

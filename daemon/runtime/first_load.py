@@ -12,6 +12,8 @@ from llmuxd.board.memory import default_budget
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import Config
 from llmuxd.daemon.memory.plan import Lease, MemoryPlan
+from llmuxd.daemon.runtime.engine.context import Context
+from llmuxd.daemon.runtime.engine.step import require_warm, warm_up_step
 from llmuxd.daemon.runtime.engine.weights import Weights
 from llmuxd.daemon.runtime.loading import Blueprint, rehearse
 from llmuxd.daemon.runtime.model_loader import LOAD_MARGIN
@@ -66,6 +68,15 @@ def load_default(config: Config) -> FirstLoad:
         shape.threads,
     )
     return FirstLoad(blueprint, Catalog(file, directory), *loads[0], time.monotonic() - started)
+
+
+def try_step(first: FirstLoad) -> None:
+    """For `--check`: an engine that was built for another CPU loads, and fails only when it computes."""
+    if first.weights:
+        shape = replace(first.blueprint.shape, cells=first.lease.pool_tokens)
+        with contextlib.closing(Context(first.blueprint.model, shape)) as context:
+            require_warm(context.run(warm_up_step(shape.threads)))
+            log.info("the engine runs, with KV aligned to %d bytes", context.kv_alignment)
 
 
 def _default_file(path: Path | None) -> ModelFile:

@@ -13,9 +13,10 @@ from llmuxd.daemon.memory.leases import Division, Holding
 from llmuxd.daemon.memory.plan import DoesNotFitError, Lease, MemoryPlan
 from llmuxd.daemon.runtime.kv.store import KvStore
 from llmuxd.daemon.runtime.loading import Blueprint, rehearsal_lease, rehearse, require_survivable
-from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models, Need, Waiter, copy_of, too_little_memory
 from llmuxd.daemon.runtime.scheduler.job import Job
+from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.runtime.swapping import LONGEST_STAY, Demand, Resident, yields_at
 from llmuxd.daemon.storage.model_file import ModelFile, read_header
 from llmuxd.protocol.errors import Code, LlmuxdError

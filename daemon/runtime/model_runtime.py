@@ -7,56 +7,36 @@ suspends turns. Only `Residency` opens or closes it, one change at a time.
 import asyncio
 import contextlib
 import gc
-import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from llmuxd.daemon.common.counters import Counters
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.common.tokens import Tokens
-from llmuxd.daemon.common.workers import TextWorkers, Worker
-from llmuxd.daemon.config import Config
 from llmuxd.daemon.memory.allocator import move_to_huge_pages, return_free_pages
 from llmuxd.daemon.memory.lending import LendableMemory
 from llmuxd.daemon.memory.plan import POOL_STEP, Lease
 from llmuxd.daemon.runtime.engine.context import BATCH_TOKENS, Context
 from llmuxd.daemon.runtime.engine.sampler import Sampler
-from llmuxd.daemon.runtime.engine.tensors import buffers_of, data_address
+from llmuxd.daemon.runtime.engine.tensors import buffers_of
 from llmuxd.daemon.runtime.engine.weights import Weights
 from llmuxd.daemon.runtime.kv.arena import Arena
 from llmuxd.daemon.runtime.kv.cache import KvCache
-from llmuxd.daemon.runtime.kv.disk import DiskTier
 from llmuxd.daemon.runtime.kv.owners import Owner
 from llmuxd.daemon.runtime.kv.pool import Pool
 from llmuxd.daemon.runtime.kv.spans import CacheKey
 from llmuxd.daemon.runtime.kv.spill import Spiller
 from llmuxd.daemon.runtime.loading import Blueprint
-from llmuxd.daemon.runtime.scheduler.block_allocator import OnFailure
-from llmuxd.daemon.runtime.scheduler.driver import Driver
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.scheduler.pace import Pace
 from llmuxd.daemon.runtime.scheduler.scheduler import Mode, Scheduler
+from llmuxd.daemon.runtime.shared import Shared
 
 _MAX_RUNNING = 16
 _SPILL_SECONDS = 20.0  # after which the rest is dropped, to be recomputed
 _POLL_SECONDS = 0.002
 _REPLY_TOKENS = 512  # of room that a pool is given at a time, for a turn that may write more
-
-
-@dataclass(frozen=True)
-class Shared:
-    """What all runtimes use."""
-
-    config: Config
-    driver: Driver
-    loader: Worker
-    text_workers: TextWorkers
-    disk: DiskTier | None
-    counters: Counters
-    on_kv_failure: OnFailure
-    demand: asyncio.Event = field(default_factory=asyncio.Event)  # set when a request needs more than is open
 
 
 class ModelRuntime:
@@ -226,7 +206,7 @@ class ModelRuntime:
         self.cache.reset(lease.pool_tokens, Arena(lease.staging_slots, lease.block_bytes))
         if not self.scheduler.pace.seconds_for(1):
             await self._driver.warm_up(self.scheduler, context)
-            self._shared.counters.kv_alignment = math.gcd(4096, *map(data_address, context.kv_tensors))
+            self._shared.counters.kv_alignment = context.kv_alignment
             await self._shared.loader.run(move_to_huge_pages, buffers_of(context.kv_tensors))
         self._context, self.scheduler.mode = context, Mode.SERVING
         self._driver.attach(self.scheduler, context)

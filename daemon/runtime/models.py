@@ -13,7 +13,8 @@ from typing import Any
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.memory.plan import MemoryPlan
 from llmuxd.daemon.runtime.kv.owners import Owner
-from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
+from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.storage.catalog import Catalog
 from llmuxd.daemon.storage.model_file import ModelFile
 from llmuxd.protocol.errors import Code, LlmuxdError

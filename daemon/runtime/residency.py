@@ -8,8 +8,9 @@ import time
 from llmuxd.board.headroom import Headroom
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.runtime.model_loader import ModelLoader
-from llmuxd.daemon.runtime.model_runtime import ModelRuntime, Shared
+from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models
+from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.protocol.limits import GIB, MIB
 from llmuxd.protocol.status import Sleep
 

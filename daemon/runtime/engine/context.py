@@ -1,6 +1,7 @@
 """The llama context: one unified KV cache, and the steps that run on it. For one thread at a time."""
 
 import ctypes
+import math
 import time
 from array import array
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from llmuxd.daemon.memory.lending import LendableMemory
 from llmuxd.daemon.runtime.engine.binding import engine_log, llama
 from llmuxd.daemon.runtime.engine.model import Model
 from llmuxd.daemon.runtime.engine.step import Cut, Feed, Load, Outcome, Pick, Save, Share, Step, StepResult
-from llmuxd.daemon.runtime.engine.tensors import buffers_of, kv_tensors
+from llmuxd.daemon.runtime.engine.tensors import buffers_of, data_address, kv_tensors
 
 BATCH_TOKENS = 128
 KV_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0}
@@ -59,6 +60,11 @@ class Context:
         # The engine tells where its KV is only once there is some.
         self.kv_tensors: list[int] = []
         self.kv = LendableMemory([])
+
+    @property
+    def kv_alignment(self) -> int:
+        """In bytes, up to a page. It is known after the first computed token."""
+        return math.gcd(4096, *map(data_address, self.kv_tensors))
 
     def set_interrupted(self, interrupted: bool) -> None:
         """Stops the running step at its next graph node. The one method that any thread may call."""

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from llmuxd.daemon.common.tokens import Tokens
+from llmuxd.daemon.common.errors import StartupError
+from llmuxd.daemon.common.tokens import Tokens, make_tokens
+
+WARM_UP_TOKENS = 8
 
 
 class Share(NamedTuple):
@@ -92,3 +95,12 @@ class StepResult:
     picks: list[Pick | Exception | None] = field(default_factory=list)  # one for each feed
     seconds: float = 0.0  # for the feeds themselves, without running on
     reason: str = ""
+
+
+def warm_up_step(threads: int) -> Step:
+    return Step([], [Feed(0, 0, make_tokens([0] * WARM_UP_TOKENS), make_tokens(), None)], threads)
+
+
+def require_warm(result: StepResult) -> None:
+    if result.outcome is not Outcome.COMPUTED:
+        raise StartupError(f"the engine cannot run this model: {result.reason}")

@@ -5,18 +5,22 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.common.origin import Rank
-from llmuxd.daemon.common.tokens import make_tokens
 from llmuxd.daemon.runtime.engine.context import Context
-from llmuxd.daemon.runtime.engine.step import Clear, Feed, Outcome, Step, StepResult
+from llmuxd.daemon.runtime.engine.step import (
+    WARM_UP_TOKENS,
+    Clear,
+    Step,
+    StepResult,
+    require_warm,
+    warm_up_step,
+)
 from llmuxd.daemon.runtime.engine.thread import EngineThread
 from llmuxd.daemon.runtime.scheduler.cpu_policy import CpuPolicy
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.scheduler.model_shares import ModelShares
 from llmuxd.daemon.runtime.scheduler.scheduler import Mode, Scheduler
 
-_WARM_UP_TOKENS = 8
 # An idle engine waits for turns on their way for this share of a one-token step, and at least this long.
 _COLLECT_SHARE = 0.25
 _COLLECT_SECONDS = 0.003
@@ -58,14 +62,11 @@ class Driver:
 
     async def warm_up(self, scheduler: Scheduler, context: Context) -> None:
         """Starts the engine's threads and gives a model's pace its first measurement."""
-        feed = Feed(0, 0, make_tokens([0] * _WARM_UP_TOKENS), make_tokens(), None)
         done: asyncio.Future[StepResult] = self._loop.create_future()
         self.cpu.hurry()
-        self._engine.start(context, Step([], [feed], scheduler.pace.threads), done.set_result)
-        result = await done
-        if result.outcome is not Outcome.COMPUTED:
-            raise StartupError(f"the engine cannot run this model: {result.reason}")
-        scheduler.pace.record(_WARM_UP_TOKENS, result.seconds)
+        self._engine.start(context, warm_up_step(scheduler.pace.threads), done.set_result)
+        require_warm(result := await done)
+        scheduler.pace.record(WARM_UP_TOKENS, result.seconds)
         scheduler.cache.pool.ops.append(Clear())
 
     def attach(self, scheduler: Scheduler, context: Context) -> None:

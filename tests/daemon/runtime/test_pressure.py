@@ -34,9 +34,12 @@ def test_idle_weights_are_the_kernels_to_take_and_the_conversation_goes_on(conne
     wait_until(lambda: model_of(wire)["state"] == "reclaimable")
     # Neither the weights nor the part of a large pool that was never used.
     wait_until(lambda: pinned_bytes(daemon) < 70 * MIB)
+    memory = wire.call("status")["memory"]
+    assert memory["reclaimable_bytes"] < memory["resident_bytes"] - 20 * MIB
     board.reclaim(daemon)
     if has_huge_pages():
-        assert wire.call("status")["memory"]["resident_bytes"] < 100 * MIB
+        memory = wire.call("status")["memory"]
+        assert memory["resident_bytes"] < 100 * MIB and memory["reclaimable_bytes"] < 20 * MIB
     assert computed(wire.chat(session, "And of Italy?")) < 20
     assert "Paris" in first["text"] and wire.chat(wire.open(), question)["text"] == first["text"]
     assert model_of(wire)["loads"] == 1
