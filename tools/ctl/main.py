@@ -24,7 +24,7 @@ COMMANDS = {
     "metrics": ("ctl.metrics", "the metrics, in Prometheus's format"),
     "wait": ("ctl.wait", "wait until the daemon serves"),
     "doctor": ("ctl.doctor", "check the installation, and say how to fix it"),
-    "pull": ("pull.command", "download a model"),
+    "pull": ("pull.command", "download a model, or convert a fine-tune"),
     "bench": ("bench.command", "measure this machine"),
     "gateway": ("gateway.command", "serve OpenAI's HTTP API"),
 }
