@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmuxd import AsyncClient, AsyncSession, LlmuxdError, Reply
-from llmuxd.daemon.observe.console.formatting import COLUMNS, harmless, millis
+from llmuxd.daemon.common.escaping import harmless
+from llmuxd.daemon.observe.console.formatting import COLUMNS, millis
 from llmuxd.daemon.observe.console.views import memory_summary
 from llmuxd.tools.ctl.children import daemon_command
 from llmuxd.tools.ctl.exit_codes import Exit

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from llmuxd.daemon.common.escaping import harmless
 from llmuxd.daemon.common.timings import BUCKET_BOUNDS_S, Latencies, Timing
-from llmuxd.daemon.observe.console.formatting import harmless
 from llmuxd.protocol.status import Status
 
 # By section of `status`: field, metric, help. A name that ends in _total is a counter, any other a gauge.

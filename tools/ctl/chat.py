@@ -5,7 +5,8 @@ import contextlib
 import io
 import sys
 
-from llmuxd.daemon.observe.console.formatting import millis, one_line
+from llmuxd.daemon.common.escaping import one_line
+from llmuxd.daemon.observe.console.formatting import millis
 from llmuxd.protocol.client import Client, Session
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.shapes import Reply

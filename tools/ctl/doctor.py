@@ -10,8 +10,9 @@ from pathlib import Path
 
 from llmuxd.board.cpu import cpu_features
 from llmuxd.daemon.common.errors import StartupError
+from llmuxd.daemon.common.escaping import harmless
 from llmuxd.daemon.config import load_config, state_directory
-from llmuxd.daemon.observe.console.formatting import COLUMNS, clipped, harmless
+from llmuxd.daemon.observe.console.formatting import COLUMNS, clipped
 from llmuxd.daemon.observe.console.model_views import NAME_COLUMNS, sleep_summary
 from llmuxd.daemon.observe.console.views import health_summary, threads_summary
 from llmuxd.protocol.address import client_socket_path

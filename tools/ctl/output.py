@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TextIO
 
-from llmuxd.daemon.observe.console.formatting import harmless
+from llmuxd.daemon.common.escaping import harmless
 from llmuxd.protocol.errors import LlmuxdError
 
 BOLD, DIM, REVERSE, RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = (

@@ -5,7 +5,7 @@ import contextlib
 import sys
 import time
 
-from llmuxd.daemon.observe.console.formatting import one_line
+from llmuxd.daemon.common.escaping import one_line
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.tools.ctl.connection import OPERATOR_CONNECT_S, operator, seconds
 from llmuxd.tools.ctl.exit_codes import Exit

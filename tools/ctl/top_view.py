@@ -4,8 +4,9 @@ import itertools
 import math
 from typing import NamedTuple
 
+from llmuxd.daemon.common.escaping import as_ascii
 from llmuxd.daemon.observe.console import views
-from llmuxd.daemon.observe.console.formatting import as_ascii, clipped, duration, millis, size
+from llmuxd.daemon.observe.console.formatting import clipped, duration, millis, size
 from llmuxd.daemon.observe.console.model_views import NAME_COLUMNS, WORK_FIGURES, model_table, sleep_summary
 from llmuxd.protocol.status import ModelStatus, SessionInfo, Status
 from llmuxd.tools.ctl.output import BLUE, BOLD, DIM, GREEN, MAGENTA, RED, REVERSE, YELLOW, paint

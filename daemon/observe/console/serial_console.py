@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from llmuxd.board.serial_line import SerialLine, keep_serving
+from llmuxd.daemon.common.escaping import as_ascii
 from llmuxd.daemon.observe.console.commands import COMMANDS, session_id
-from llmuxd.daemon.observe.console.formatting import COLUMNS, as_ascii, table
+from llmuxd.daemon.observe.console.formatting import COLUMNS, table
 from llmuxd.daemon.observe.console.line_editor import PROMPT, Line, LineEditor
 from llmuxd.protocol.errors import LlmuxdError
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmuxd.daemon.observe.console.formatting import clipped, duration, millis, one_line, size, table
+from llmuxd.daemon.common.escaping import one_line
+from llmuxd.daemon.observe.console.formatting import clipped, duration, millis, size, table
 from llmuxd.daemon.observe.console.model_views import (
     NAME_COLUMNS,
     WORK_FIGURES,

@@ -5,7 +5,8 @@ import unicodedata
 
 import pytest
 
-from llmuxd.daemon.observe.console.formatting import duration, harmless, millis, size, table
+from llmuxd.daemon.common.escaping import harmless
+from llmuxd.daemon.observe.console.formatting import duration, millis, size, table
 from llmuxd.daemon.observe.console.views import board_report
 from support.console_invariants import check_encoding
 
