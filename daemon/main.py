@@ -28,8 +28,8 @@ def main() -> None:
     # Until the service is up there is nothing to save.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
-    # asyncio and hashlib load OpenSSL if they can. It is never used here, and takes 200 tokens' worth of KV.
-    for name in ("ssl", "_hashlib"):
+    # The standard library loads these if it can. They are never used here, and take 200 tokens' worth of KV.
+    for name in ("ssl", "_hashlib", "bz2", "lzma", "_pickle"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # Engine threads spin for each other hundreds of times a token. With OpenMP's long default, one busy
     # neighbour on their cores slows replies a hundredfold.
