@@ -14,7 +14,7 @@ import pytest
 from llmuxd.daemon.storage.model_store import default_model, models_directory
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.pull.catalog import RECIPES, best_fitting
-from llmuxd.tools.pull.fetch import pull_recipe
+from llmuxd.tools.pull.fetch import pull_recipe, workspace
 from support.checkpoint import Checkpoint
 from support.daemon import wait_until
 
@@ -109,6 +109,14 @@ def test_a_killed_pull_leaves_no_model_and_the_next_finishes(hub):
     assert pull("someone/some-model", "q4/model.gguf").stdout == f"{target}\n"
     assert default_model().read_bytes() == GGUF
     assert os.listdir(target.parent) == ["model.gguf"]
+
+
+def test_a_second_pull_says_that_it_waits_for_the_first(hub):
+    with workspace(models_directory() / "other.gguf"):
+        second = subprocess.Popen(command("a/b", "model.gguf"), stderr=subprocess.PIPE, text=True)
+        assert "Waiting for another pull" in second.stderr.readline() and hub.requests == 0
+    second.communicate()
+    assert default_model().read_bytes() == GGUF
 
 
 def test_the_english_cut_says_so_and_is_only_suggested(hub):

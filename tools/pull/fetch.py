@@ -5,6 +5,7 @@ import fcntl
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -52,7 +53,11 @@ def workspace(target: Path) -> Iterator[Path]:
     """Locks the store. The directory outlives an interruption, so that downloads are not repeated."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with (models_directory() / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("Waiting for another pull to finish.", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         work = target.with_name(f".{target.name}.partial")
         work.mkdir(exist_ok=True)
         try:
