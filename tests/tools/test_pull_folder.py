@@ -9,14 +9,19 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from gguf.vocab import bytes_to_unicode
+from rich.progress import Progress
 
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
 from llmuxd.daemon.storage.model_store import default_model, models_directory
+from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.ctl.main import main
 from llmuxd.tools.pull.architecture import read_architecture
 from llmuxd.tools.pull.folder import Folder
+from llmuxd.tools.pull.quantise import quantise
 from llmuxd.tools.pull.sizing import QUANTISATIONS, choose_quantisation
+from llmuxd.tools.pull.tokenizer import Token, Tokenizer
 from support.bare_model import BareModel
 from support.checkpoint import BYTE_LEVEL, GRANITE_4, MERGES, SCALES, Checkpoint
 
@@ -299,6 +304,28 @@ def test_missing_stale_and_foreign_weights_are_named(folder, pull, refusal):
     assert ".bin weights" in refusal(folder)
     assert "is a file" in refusal(folder / "config.json")
     assert "no such folder" in refusal(folder / "absent")
+
+
+def test_ctrl_c_while_quantising_keeps_the_last_model_and_no_large_file(folder, pull, monkeypatch):
+    path = pull(Checkpoint().save(folder))
+    before, update = path.read_bytes(), Progress.update
+
+    def interrupt(bars, bar, **progress):
+        if bars.tasks[0].description.startswith("Quantising"):
+            raise KeyboardInterrupt
+        update(bars, bar, **progress)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Progress, "update", interrupt)
+        assert main(["pull", str(Checkpoint(seed=1).save(folder))]) == 130
+    assert path.read_bytes() == before and not list(models_directory().glob(".*.partial/*"))
+    assert pull(folder).read_bytes() != before
+
+
+def test_a_failure_to_quantise_gives_the_engines_reason(tmp_path):
+    (tmp_path / "source").write_bytes(b"not a model")
+    with pytest.raises(LlmuxdError, match=r"cannot quantise to .*failed to load model"):
+        quantise(tmp_path / "source", tmp_path / "target", "Q8_0", print)
 
 
 def test_the_quantisation_is_the_best_that_fits(folder, refusal):

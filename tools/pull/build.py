@@ -40,6 +40,9 @@ def build(converter: Converter, quantisation: str, metadata: dict[str, str], wor
             converter.write(unquantised, metadata, progress)
         with _progress_bar(f"Quantising to {quantisation}") as progress:
             quantise(unquantised, model, quantisation, progress)
+    except BaseException:
+        model.unlink(missing_ok=True)
+        raise
     finally:
         unquantised.unlink(missing_ok=True)
     try:
