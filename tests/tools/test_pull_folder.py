@@ -206,6 +206,41 @@ def test_a_folder_is_converted_again_only_once_it_has_changed(folder, pull):
     assert sorted(os.listdir(models_directory())) == [".lock", "default", "tuned.gguf"]
 
 
+def test_files_that_were_edited_on_windows_convert_the_same(folder, pull):
+    checkpoint = Checkpoint()
+    template = checkpoint.files["chat_template.jinja"] = "Q:\n{{ messages[-1].content }}"
+    checkpoint.save(folder, shards=2)
+    for path in folder.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_bytes()), indent=1), "utf-8-sig", newline="\r\n")
+    (folder / "chat_template.jinja").write_text(template, "utf-8-sig", newline="\r\n")
+    path = pull(folder, "--quantisation", "F16")
+    assert metadata(path, "tokenizer.chat_template") == template
+    assert_computes(path, checkpoint.logits(PROMPT))
+
+
+def test_a_link_names_the_model_and_may_move_to_a_later_checkpoint(folder, pull, refusal, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    for steps, outcome in ((500, "is ready"), (1000, "was replaced")):
+        folder.unlink(missing_ok=True)
+        folder.symlink_to(Checkpoint(seed=steps).save(Path(f"runs/checkpoint-{steps}")))
+        assert pull("tuned/").name == "tuned.gguf" and outcome in pull.said
+    assert "such as checkpoint-1000" in refusal("tuned/..")
+
+
+def test_a_running_daemon_serves_a_new_model_and_then_its_replacement(folder, pull, start_daemon):
+    daemon = start_daemon(pull(Checkpoint().save(folder), "--name", "first"), model_dir=models_directory())
+
+    def reply(model):
+        with daemon.client() as client:
+            question = [{"role": "user", "text": "Well?"}]
+            return client.generate(question, model=model, temperature=0, max_tokens=16).text
+
+    pull(Checkpoint(seed=1).save(folder))
+    assert reply("tuned") != reply("first")
+    pull(Checkpoint().save(folder))
+    assert reply("tuned") == reply("first")
+
+
 def test_no_other_model_is_overwritten_or_hidden(folder, pull, refusal):
     path = pull(Checkpoint().save(folder))
     other = Checkpoint(seed=1).save(folder.parent / "other/tuned")
@@ -215,6 +250,7 @@ def test_no_other_model_is_overwritten_or_hidden(folder, pull, refusal):
         (models_directory() / place).parent.mkdir(parents=True, exist_ok=True)
         (models_directory() / place).write_bytes(b"GGUF")
         assert place in refusal(other, "--name", Path(place).stem)
+    assert f"taken by {path}" in refusal(other, "--name", "Tuned")
     for name in ("Granite", "granite-4.0-350m-Q5_K_M"):
         assert "pull's own models" in refusal(other, "--name", name)
     for name in ("../up", ".hidden", "", "n" * 300):
@@ -298,6 +334,9 @@ def test_missing_stale_and_foreign_weights_are_named(folder, pull, refusal):
     assert f"{shard.name} in {folder} is damaged or cut short" in refusal(folder)
     shard.unlink()
     assert f"has no {shard.name}" in refusal(folder)
+    shard.symlink_to("../blobs/0")
+    assert f"{shard.name} in {folder} is a broken link" in refusal(folder)
+    shard.unlink()
     assert pull(Checkpoint().save(folder)).exists()  # despite the index that is left over
     (folder / "model.safetensors.index.json").unlink()
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")

@@ -29,7 +29,9 @@ class Choices:
 
 
 def pull_folder(directory: Path, choices: Choices) -> Path:
-    folder = Folder.local(directory.resolve())
+    # A link is not followed: it names the model, and may be pointed at each new checkpoint.
+    is_named = directory.name not in ("", "..")
+    folder = Folder.local(directory.parent.resolve() / directory.name if is_named else directory.resolve())
     converter = Converter(folder)
     for file in folder.weight_files():
         folder.path(file)
@@ -80,8 +82,9 @@ def _replaceable(target: Path, wanted: Provenance) -> Provenance | None:
     """What is at `target`, if anything. Refuses if another model anywhere in the store has its name."""
     present = None
     store = models_directory()
-    for path in store.rglob(target.name):
-        if any(part.startswith(".") for part in path.relative_to(store).parts):
+    for path in store.rglob("*"):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(store).parts)
+        if is_hidden or path.name.casefold() != target.name.casefold():  # the daemon, too, ignores case
             continue
         present = read_provenance(path)
         if (

@@ -35,9 +35,13 @@ class Folder:
 
     def path(self, name: str) -> Path:
         if name not in self._paths:
-            if name not in self or not (path := self._fetch(name)).is_file():
+            if name not in self:
                 hint = ": save the tokenizer there too" if name.startswith("tokenizer") else ""
                 raise bad_input(f"{self.title} has no {name}{hint}")
+            if not (path := self._fetch(name)).is_file():
+                # A snapshot in the hub's cache is made of links, which a plain copy breaks.
+                kind = "a broken link: copy the folder with `cp -rL`" if path.is_symlink() else "not a file"
+                raise bad_input(f"{name} in {self.title} is {kind}")
             self._paths[name] = path
         return self._paths[name]
 
@@ -55,7 +59,7 @@ class Folder:
         with self.interpreting(name):
             if self.path(name).stat().st_size > _MAX_TEXT_BYTES:
                 raise ValueError(f"it is over {_MAX_TEXT_BYTES // MIB} MiB")
-            return self.path(name).read_text("utf-8")
+            return self.path(name).read_text("utf-8-sig")  # editors on Windows add a byte order mark
 
     def json(self, name: str) -> dict[str, Any]:
         with self.interpreting(name):
@@ -98,7 +102,8 @@ class Folder:
                 "load them with transformers and call save_pretrained(safe_serialization=True)"
             )
         if checkpoints := [name for name in names if name.startswith("checkpoint-")]:
-            return f": give one of its checkpoints, such as {checkpoints[-1]}"
+            latest = max(checkpoints, key=lambda name: (len(name), name))
+            return f": give one of its checkpoints, such as {latest}"
         return ""
 
     def digest(self) -> str:
