@@ -361,6 +361,16 @@ def test_ctrl_c_while_quantising_keeps_the_last_model_and_no_large_file(folder, 
     assert pull(folder).read_bytes() != before
 
 
+def test_a_disk_that_is_too_small_is_named_before_it_is_filled(folder, pull, monkeypatch, capsys):
+    path = pull(Checkpoint().save(folder))
+    before, weights = path.read_bytes(), Checkpoint(seed=1).save(folder) / "model.safetensors"
+    room_for_one_copy = shutil.disk_usage(folder)._replace(free=weights.stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room_for_one_copy)
+    assert main(["pull", str(folder)]) == 1
+    assert f"needs about 1 MiB of disk in {models_directory()}" in capsys.readouterr().err
+    assert path.read_bytes() == before
+
+
 def test_a_failure_to_quantise_gives_the_engines_reason(tmp_path):
     (tmp_path / "source").write_bytes(b"not a model")
     with pytest.raises(LlmuxdError, match=r"cannot quantise to .*failed to load model"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,12 +11,14 @@ from rich.progress import Progress
 
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.runtime.engine.model import Model
-from llmuxd.tools.ctl.exit_codes import bad_input
+from llmuxd.protocol.limits import MIB
+from llmuxd.tools.ctl.exit_codes import bad_input, failure
 from llmuxd.tools.pull.catalog import Recipe
 from llmuxd.tools.pull.convert import Converter
 from llmuxd.tools.pull.folder import Folder
 from llmuxd.tools.pull.hub import download
 from llmuxd.tools.pull.quantise import quantise
+from llmuxd.tools.pull.sizing import weight_bytes
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
@@ -35,6 +38,9 @@ def build_recipe(recipe: Recipe, work: Path) -> Path:
 
 def build(converter: Converter, quantisation: str, metadata: dict[str, str], work: Path) -> Path:
     unquantised, model = work / "unquantised", work / "quantised"
+    for left_by_a_kill in (unquantised, model):
+        left_by_a_kill.unlink(missing_ok=True)
+    _require_disk(work, converter.fetch_weights() + weight_bytes(converter.architecture, quantisation))
     try:
         with _progress_bar("Converting") as progress:
             converter.write(unquantised, metadata, progress)
@@ -50,6 +56,15 @@ def build(converter: Converter, quantisation: str, metadata: dict[str, str], wor
     except StartupError as error:
         raise bad_input(f"the engine refuses the converted model: {error}") from None
     return model
+
+
+def _require_disk(work: Path, needed_bytes: int) -> None:
+    """Finding out by writing would fill the disk for other programs, and the engine names no cause."""
+    if (free_bytes := shutil.disk_usage(work).free) < needed_bytes:
+        raise failure(
+            f"converting needs about {needed_bytes // MIB + 1} MiB of disk in {work.parent}, "
+            f"which has {free_bytes // MIB} MiB free: make room, or set LLMUXD_MODELS to another directory"
+        )
 
 
 @contextlib.contextmanager

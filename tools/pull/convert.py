@@ -27,6 +27,10 @@ class Converter:
         tokenizer = read_tokenizer(folder, self.architecture.vocab_size)
         self.tokenizer = tokenizer if common_tokens is None else tokenizer.cut(common_tokens)
 
+    def fetch_weights(self) -> int:
+        """Gives their bytes, which the unquantised file has about as many of."""
+        return sum(self._folder.path(file).stat().st_size for file in self._folder.weight_files())
+
     def write(self, target: Path, metadata: dict[str, str], progress: Callable[[int, int], None]) -> None:
         """Calls `progress` with the tensors done and their total."""
         tensors = Tensors(self.architecture, read_tensors(self._folder))

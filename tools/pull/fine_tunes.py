@@ -33,8 +33,7 @@ def pull_folder(directory: Path, choices: Choices) -> Path:
     is_named = directory.name not in ("", "..")
     folder = Folder.local(directory.parent.resolve() / directory.name if is_named else directory.resolve())
     converter = Converter(folder)
-    for file in folder.weight_files():
-        folder.path(file)
+    converter.fetch_weights()  # so that the digest covers them
     target = _target(choices.name, Path(folder.title).name)
     with workspace(target) as work:
         _convert_if_changed(converter, folder.title, folder.digest(), choices, target, work)

@@ -33,14 +33,18 @@ _BYTES_PER_VOCABULARY_TOKEN = 380
 _USEFUL_POOL_TOKENS = 1024
 
 
-def least_memory_bytes(model: "Architecture", quantisation: str) -> int:
+def weight_bytes(model: "Architecture", quantisation: str) -> int:
     bits = QUANTISATIONS[quantisation]
     if model.width % 256:
         bits = bits._replace(layers=bits.ragged_layers, output=max(bits.output, 8.5))
     embedding_bits = bits.output + (0 if model.is_tied else bits.layers)
-    weight_bits = model.layer_parameters * bits.layers + model.vocab_size * model.width * embedding_bits
+    return int(model.layer_parameters * bits.layers + model.vocab_size * model.width * embedding_bits) // 8
+
+
+def least_memory_bytes(model: "Architecture", quantisation: str) -> int:
     kv_bits = _USEFUL_POOL_TOKENS * 2 * model.layers * model.kv_heads * model.head_size * 8.5
-    return int(_PROGRAM_BYTES + _BYTES_PER_VOCABULARY_TOKEN * model.vocab_size + (weight_bits + kv_bits) / 8)
+    program_bytes = _PROGRAM_BYTES + _BYTES_PER_VOCABULARY_TOKEN * model.vocab_size
+    return program_bytes + weight_bytes(model, quantisation) + int(kv_bits) // 8
 
 
 def choose_quantisation(model: "Architecture", budget_bytes: int | None) -> str:
