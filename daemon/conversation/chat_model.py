@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _NO_TOOL_FORMAT = (
     "the model's chat template has no <tool_call> format; use a model such as Granite or Qwen, "
-    "or give a template with --chat-template"
+    "or give the default model a template with --chat-template"
 )
 
 

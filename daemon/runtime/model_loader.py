@@ -159,6 +159,8 @@ class ModelLoader:
         is_cramped = least.total + sum(holding.least.total for holding in holdings.values()) > room
         if not self._may_displace(shortfall, division, is_cramped):
             return False
+        if runtime and not runtime.has_weights:
+            await self._shared.loader.run(runtime.require_same_file)  # before anyone makes way for it
         for other in division.unloaded:
             await other.close()
             self._events.add("model unloaded", model=other.name, reason="swap")
@@ -219,7 +221,7 @@ class ModelLoader:
         self._models.keep(runtime)
         if shortfall.runtime:
             await runtime.open(lease)
-        runtime.mark_used(shortfall.demand.rank)
+        (runtime.mark_needed if lease.has_weights else runtime.mark_used)(shortfall.demand.rank)
         self._models.note_plan()
         if runtime.loads > loads:
             self._events.add("model loaded", model=runtime.name, ms=round(runtime.load_seconds * 1000))

@@ -18,6 +18,7 @@ from llmuxd.daemon.memory.allocator import move_to_huge_pages, return_free_pages
 from llmuxd.daemon.memory.lending import LendableMemory
 from llmuxd.daemon.memory.plan import POOL_STEP, Lease
 from llmuxd.daemon.runtime.engine.context import BATCH_TOKENS, Context
+from llmuxd.daemon.runtime.engine.model import fingerprint
 from llmuxd.daemon.runtime.engine.sampler import Sampler
 from llmuxd.daemon.runtime.engine.tensors import buffers_of
 from llmuxd.daemon.runtime.engine.weights import Weights
@@ -32,6 +33,7 @@ from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.scheduler.pace import Pace
 from llmuxd.daemon.runtime.scheduler.scheduler import Mode, Scheduler
 from llmuxd.daemon.runtime.shared import Shared
+from llmuxd.protocol.errors import Code, LlmuxdError
 
 _MAX_RUNNING = 16
 _SPILL_SECONDS = 20.0  # after which the rest is dropped, to be recomputed
@@ -46,6 +48,7 @@ class ModelRuntime:
         """The blueprint's model is open, with `weights` or as a tokenizer."""
         self.blueprint = blueprint
         self.name = blueprint.file.name
+        self._checked_file = blueprint.file
         self._shared = shared
         self._driver = shared.driver
         config, shape = shared.config, blueprint.shape
@@ -72,6 +75,7 @@ class ModelRuntime:
         self.loads = int(weights is not None)
         self.opened_at = self.closed_at = self.used_at = time.monotonic()
         self.used_by = Rank.READ_AHEAD
+        self.needed_at = self.used_at  # its weights, by a turn or by `wake`
         self.load_seconds = load_seconds
         self.take_back_seconds = self.close_seconds = 0.0
 
@@ -87,7 +91,7 @@ class ModelRuntime:
 
     def cancel(self, job: Job, interrupt: bool = True) -> None:
         if job.picker:
-            self.mark_used(job.rank)
+            self.mark_needed(job.rank)
         self._driver.cancel(self.scheduler, job, interrupt)
 
     def set_paused(self, job: Job, paused: bool) -> None:
@@ -116,6 +120,10 @@ class ModelRuntime:
 
     def mark_used(self, rank: Rank) -> None:
         self.used_at, self.used_by = time.monotonic(), rank
+
+    def mark_needed(self, rank: Rank) -> None:
+        self.mark_used(rank)
+        self.needed_at = self.used_at
 
     @property
     def turn_jobs(self) -> list[Job]:
@@ -165,7 +173,7 @@ class ModelRuntime:
     # Opening
 
     async def open(self, lease: Lease) -> None:
-        """Takes all that `lease` covers. Raises StartupError, and is then closed."""
+        """Takes all that `lease` covers. If it raises, it is closed."""
         self.is_loading = lease.has_weights
         try:
             if self._context and lease.pool_tokens != self.pool_tokens:
@@ -188,10 +196,18 @@ class ModelRuntime:
         finally:
             self.is_loading = False
 
+    def require_same_file(self) -> None:
+        """Blocks. A file whose owner or times have changed is still the same if its content is."""
+        current = self._checked_file.current()
+        if current is None:
+            raise LlmuxdError(Code.NOT_FOUND, f"the model {self.name} was removed", parameter="model")
+        if current != self._checked_file and fingerprint(current.path) != self.blueprint.fingerprint:
+            message = f"the model {self.name} was replaced while this request waited for it"
+            raise LlmuxdError(Code.BUSY, message, retry_after_ms=0)
+        self._checked_file = current
+
     def _load(self, with_weights: bool) -> Weights | None:
-        file = self.blueprint.file
-        if file.current() != file:
-            raise StartupError(f"the model {file.path} was removed or replaced while it was unloaded")
+        self.require_same_file()
         if with_weights:
             return self.blueprint.load_weights()
         self.blueprint.model.load(dry_run=True)

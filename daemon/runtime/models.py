@@ -47,6 +47,7 @@ class Models:
         self._base = default.blueprint.plan.with_leases()
         # A runtime lasts while it is in memory, was lately, or has a request that holds it.
         self._runtimes = weakref.WeakValueDictionary({default.blueprint.file: default})
+        self._named = weakref.WeakValueDictionary({default.name: default})
         self._kept = [default]
         self._refusals: dict[ModelFile, tuple[float, LlmuxdError]] = {}
         self.waiters: list[Waiter] = []
@@ -74,15 +75,19 @@ class Models:
         return self._runtimes.get(file)
 
     def named(self, name: str | None) -> ModelRuntime | None:
-        """The latest runtime under a name that `find` gave. It reads no file."""
-        if name is None:
-            return self.default
-        return next((runtime for runtime in reversed(self.runtimes) if runtime.name == name), None)
+        """The runtime that a name from `find` last meant. It reads no file."""
+        return self.default if name is None else self._named.get(name)
+
+    def _give_name(self, runtime: ModelRuntime) -> None:
+        self._named[runtime.name] = runtime
+        if runtime.name == self.default.name:
+            self.default = runtime
 
     def find(self, name: str | None) -> ModelFile:
         """A model that is in memory goes on serving when its file is deleted, or replaced by a bad one."""
         file = self.catalog.find(name)
-        if file and file in self._runtimes:
+        if file and (runtime := self.of_file(file)):
+            self._give_name(runtime)  # a link may have been turned back to an earlier version
             return file
         until, refusal = self._refusals.get(file, (0.0, None)) if file else (0.0, None)
         if file and time.monotonic() >= until:
@@ -115,9 +120,9 @@ class Models:
 
     def keep(self, runtime: ModelRuntime) -> None:
         """For a runtime that has been opened."""
-        self._runtimes[runtime.blueprint.file] = runtime
-        if runtime.name == self.default.name and runtime is self.named(runtime.name):
-            self.default = runtime
+        if runtime.blueprint.file not in self._runtimes:
+            self._runtimes[runtime.blueprint.file] = runtime
+            self._give_name(runtime)
         others = [other for other in self._kept if other is not runtime]
         forgotten = [other for other in others if not other.lease][:-_KEPT_UNLOADED]
         self._kept = [*(other for other in others if other not in forgotten), runtime]

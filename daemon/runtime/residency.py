@@ -163,6 +163,8 @@ class Residency:
             if idle_seconds > _TOKENIZER_SECONDS:
                 await self._unload(runtime, "idle")
             return _CHECK_SECONDS
+        # Reading ahead takes the weights back too.
+        idle_seconds = min(idle_seconds, time.monotonic() - runtime.opened_at)
         soon = min(max(_LEND_FACTOR * runtime.take_back_seconds, _LEAST_LEND_SECONDS), _QUIET_SECONDS)
         if (wait := (soon if is_tight else _QUIET_SECONDS) - idle_seconds) > 0:
             return wait
@@ -177,6 +179,7 @@ class Residency:
 
 
 def _idle_seconds(runtime: ModelRuntime) -> float:
+    """Text work alone keeps a tokenizer in memory, but not weights."""
     if runtime.turn_jobs or runtime.tokenizing:
         return 0.0
-    return time.monotonic() - max(runtime.used_at, runtime.opened_at)
+    return time.monotonic() - (runtime.needed_at if runtime.has_weights else runtime.used_at)

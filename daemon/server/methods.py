@@ -69,7 +69,7 @@ def _wake(models: Models, caller: Caller, params: Params) -> Operation:
         models.end_hold()
 
     async def load() -> Result:
-        await models.get(name, Need.WEIGHTS, Rank.INTERACTIVE)
+        (await models.get(name, Need.WEIGHTS, Rank.INTERACTIVE)).mark_needed(Rank.INTERACTIVE)
         return {}
 
     return Operation(load)

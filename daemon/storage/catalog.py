@@ -1,5 +1,6 @@
 """The models that clients may name: the default one, and every GGUF file in the model directory."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator
@@ -22,30 +23,33 @@ class Catalog:
         self._default = default
         self._directory = directory
         self._files: dict[str, ModelFile] = {}  # under each of their names
+        self._paths: dict[str, Path] = {}  # that gave each name, which may be a link to another's
         self.scan()
 
     def scan(self) -> dict[ModelFile, list[str]]:
         """Looks at the directory again, and gives each model with its other names."""
         default = self._default.current() or self._default
         by_path = {os.path.realpath(default.path): default}
-        files = {default.name: default}
-        for path in self._paths():
+        files, paths = {default.name: default}, {default.name: default.path}
+        for path in self._model_paths():
             name = name_of(path)
             if name not in files and len(by_path) < _MOST_MODELS:
                 try:
                     files[name] = by_path.setdefault(os.path.realpath(path), ModelFile.at(name, path))
                 except OSError:
                     continue
-        self._files = files | {
-            short: files[stem] for short, stem in SHORT_NAMES.items() if stem in files and short not in files
-        }
+                paths[name] = path
+        for short, stem in SHORT_NAMES.items():
+            if stem in files and short not in files:
+                files[short], paths[short] = files[stem], paths[stem]
+        self._files, self._paths = files, paths
         aliases: dict[ModelFile, list[str]] = {file: [] for file in by_path.values()}
         for name, file in self._files.items():
             if name != file.name:
                 aliases[file].append(name)
         return aliases
 
-    def _paths(self) -> list[Path]:
+    def _model_paths(self) -> list[Path]:
         """Where two have one name, the shallower is served. A link is only another name for its target."""
         paths = (
             path
@@ -62,15 +66,19 @@ class Catalog:
             yield from (Path(folder, name) for name in (*names, *subfolders) if not name.startswith("."))
 
     def find(self, name: str | None) -> ModelFile | None:
-        """The default model, for no name."""
+        """What the name means now. The default model, for no name."""
         name = self._default.name if name is None else name
-        if (known := self._files.get(name)) and (current := known.current()):
-            return current
+        with contextlib.suppress(KeyError, OSError):
+            known, path = self._files[name], self._paths[name]
+            if path == known.path or path.samefile(known.path):
+                return ModelFile.at(known.name, known.path)
         self.scan()
         alike = (file for other, file in self._files.items() if other.casefold() == name.casefold())
-        return self._files.get(name) or next(alike, None)
+        file = self._files.get(name) or next(alike, None)
+        return file and file.current()
 
     def not_found(self, name: str | None) -> LlmuxdError:
-        known = list(self._files)
-        message = f"there is no model {name!r}; the models are {', '.join(known)}"
+        known = [each for each, file in self._files.items() if file.current()]
+        message = f"there is no model {self._default.name if name is None else name!r}; "
+        message += f"the models are {', '.join(known)}" if known else "every model's file is gone"
         return LlmuxdError(Code.NOT_FOUND, message, parameter="model", known=known)

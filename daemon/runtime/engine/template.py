@@ -16,7 +16,7 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 
 Entry = dict[str, Any]
 
-_OVERRIDE_HINT = "give a Jinja template with --chat-template FILE"
+_OVERRIDE_HINT = "for the default model, give a Jinja template with --chat-template FILE"
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -211,3 +211,59 @@ def test_a_pool_that_was_shrunk_for_a_neighbour_grows_again_for_a_long_turn(conn
     assert length < window
     reply = wire.call("generate", prompt="z" * (length - 300), max_tokens=300, temperature=0)
     assert reply["usage"]["completion_tokens"] == 300 and models_of(wire)["first"]["pool_tokens"] >= length
+
+
+def point(link, target):
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+
+
+def test_a_link_is_followed_to_where_it_points_now(served, store):
+    _, wire = served
+    for name in ("first", "second", "first"):
+        point(store / "current.gguf", f"{name}.gguf")
+        assert say(wire, model="current") == say(wire, model=name)
+
+
+def test_the_default_can_be_rolled_back(connect, store):
+    point(link := store / "current.gguf", "first.gguf")
+    _, wire = connect(link)
+    seen = []
+    for name in ("first", "second", "first"):
+        point(link, f"{name}.gguf")
+        seen.append((say(wire), wire.call("hello")["context"]))
+    assert seen[0] == seen[2] and seen[0][1] > seen[1][1] == 2048
+
+
+def test_a_default_that_was_replaced_and_then_deleted_serves_until_it_is_unloaded(served, store):
+    _, wire = served
+    write_tiny_model(store / "draft", "llama", seed=1)
+    (store / "draft").replace(store / "first.gguf")
+    said = say(wire)
+    (store / "first.gguf").unlink()
+    assert say(wire) == said
+    wire.call("sleep")
+    refusal = wire.refusal("generate", prompt="a")
+    assert (refusal["code"], refusal["known"]) == ("not_found", ["second"]) and "first" in refusal["message"]
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        (lambda path: path.chmod(0o600), None),
+        (lambda path: path.touch(), None),
+        (lambda path: write_tiny_model(path, "llama", seed=2, context=32_768), "busy"),
+        (lambda path: path.unlink(), "not_found"),
+    ],
+    ids=["chmod", "touch", "overwritten", "removed"],
+)
+def test_a_suspended_turn_goes_on_only_with_the_same_weights(served, store, change, code):
+    _, wire = served
+    endless = {"grammar": "root ::= [a-z]{4000}", "max_tokens": 5000, "stream": 1}
+    turn = wire.send("session.chat", session=wire.open(), text="Write.", **endless)
+    wire.await_text(1)
+    wire.call("sleep", hold=True)
+    change(store / "first.gguf")
+    wire.call("wake", model="second")
+    error, reply = wire.response(turn)
+    assert error[0] == code if code else len(reply["text"]) == 4000

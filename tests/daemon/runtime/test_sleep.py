@@ -118,6 +118,27 @@ def test_it_sleeps_when_idle_for_long_enough_whoever_is_watching(connect):
     assert time.monotonic() - replied > 0.25
 
 
+def test_wake_starts_the_idle_time_again(connect):
+    _, wire = connect(idle_sleep_ms=1000)
+    wire.call("wake")
+    time.sleep(0.6)
+    asked = time.monotonic()
+    wire.call("wake")
+    wait_until(lambda: sleep_state(wire)["asleep"])
+    assert time.monotonic() - asked >= 1
+
+
+def test_requests_that_are_not_turns_do_not_keep_it_awake(connect):
+    _, wire = connect(idle_sleep_ms=300)
+    session = wire.open()
+
+    def note_a_reading():
+        wire.call("session.append", session=session, role="user", text="21")
+        return wire.call("tokenize", text="abc") and sleep_state(wire)["cause"] == "idle"
+
+    wait_until(note_a_reading)
+
+
 def test_the_default_model_asleep_takes_at_most_44_mib(granite_daemon):
     with Wire(granite_daemon.socket) as wire:
         wire.chat(wire.open(name="kept"), "Name a colour.", json_schema={"type": "string"})
