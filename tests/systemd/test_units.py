@@ -1,13 +1,17 @@
+import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from llmuxd.daemon.config import Config
 from llmuxd.tools.bundle.install_service import Systemd
+from support.daemon import wait_until
 from support.programs import require_program
+from support.shelf import ALIAS, BRIEFLY
 
 TEMPLATES = Path(__file__).parents[2] / "systemd"
 SETTINGS = {
@@ -42,6 +46,39 @@ def test_systemd_has_no_complaint(service):
 def test_exposure_is_at_most_one_and_a_half(service):
     result = analyze("security", "--offline=true", "--threshold=15", service)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def system_calls(names):
+    """With each group, such as @system-service, replaced by its members."""
+    groups = [name for name in names if name.startswith("@")]
+    listing = analyze("syscall-filter", *groups).stdout if groups else ""
+    members = re.findall(r"^ +([@\w-]+)$", listing, re.MULTILINE)
+    return set(names) - set(groups) | (system_calls(members) if members else set())
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_the_filter_allows_the_calls_of_loading_lending_and_sleeping(shelf, tmp_path):
+    """A refused call only fails, so the daemon would go on with a wrong figure."""
+    allowed = set()
+    unit = (TEMPLATES / "llmuxd.service").read_text()
+    for is_denial, names in re.findall(r"^SystemCallFilter=(~?)(.*)", unit, re.MULTILINE):
+        calls = system_calls(names.split())
+        allowed = allowed - calls if is_denial else allowed | calls
+    trace = ["strace", "-fo", tmp_path / "trace", "-p", str(shelf.process.pid)]
+    with subprocess.Popen(trace, stderr=subprocess.PIPE, text=True) as tracer, shelf.client() as client:
+        try:
+            if "attached" not in (first_words := tracer.stderr.readline()):
+                pytest.skip(first_words)
+            session = client.open(name="kept", model=ALIAS)
+            session.chat("hello", **BRIEFLY)
+            wait_until(lambda: time.sleep(0.5) or client.status()["memory"]["reclaimable_bytes"])
+            client.sleep()
+            session.chat("again", **BRIEFLY)
+        finally:
+            tracer.terminate()
+    made = set(re.findall(r"^\d+ +(\w+)\(", (tmp_path / "trace").read_text(), re.MULTILINE))
+    # SQLite calls fchown only as root.
+    assert ("mincore" in made, made - allowed - {"fchown"}) == (True, set())
 
 
 def test_the_serial_drop_in_opens_only_the_named_port_and_leaves_with_it(tmp_path):
