@@ -51,6 +51,7 @@ def _whole_core_quotas(root: Path) -> list[int]:
 class CpuTimes(NamedTuple):
     idle_seconds: dict[int, float]  # since boot, for each CPU in our affinity mask
     ticks: int  # of every kind, on those CPUs: it stands still where a sandbox keeps no accounts
+    is_whole_machine: bool = False  # the mask leaves out no CPU
 
 
 def read_cpu_times(root: Path = ROOT) -> CpuTimes | None:
@@ -65,6 +66,7 @@ def read_cpu_times(root: Path = ROOT) -> CpuTimes | None:
     return CpuTimes(
         {cpu: (int(rows[cpu][_IDLE]) + int(rows[cpu][_IOWAIT])) * tick for cpu in ours},
         sum(int(ticks) for cpu in ours for ticks in rows[cpu]),
+        ours == rows.keys(),
     )
 
 

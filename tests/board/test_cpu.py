@@ -70,9 +70,9 @@ STAT = "cpu  9 9 9 9 9 9 9\ncpu0 1 2 3 400 50 6 7\ncpu2 1 0 0 200 0 0 0\nintr 5 
 
 def test_cpu_times_are_for_our_own_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2})
-    assert read_cpu_times(write_tree(tmp_path, {"proc/stat": STAT})) == ({0: 4.5, 2: 2.0}, 670)
+    assert read_cpu_times(write_tree(tmp_path, {"proc/stat": STAT})) == ({0: 4.5, 2: 2.0}, 670, True)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2})
-    assert read_cpu_times(tmp_path) == ({2: 2.0}, 201)
+    assert read_cpu_times(tmp_path) == ({2: 2.0}, 201, False)
 
 
 @pytest.mark.parametrize("files", [{}, {"proc/stat": STAT}, {"proc/stat": "cpu  0\ncpu0 0\ncpu1 x"}])

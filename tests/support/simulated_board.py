@@ -37,7 +37,7 @@ class SimulatedBoard:
             cpu: math.floor(self._idle_seconds / self.cores * 100 + cpu / 8) / 100
             for cpu in range(self.cores)
         }
-        return CpuTimes(idle, int(self.now * 100 * self.cores))
+        return CpuTimes(idle, int(self.now * 100 * self.cores), is_whole_machine=True)
 
     def count_runnable(self):
         return math.ceil(self.neighbours)

@@ -9,6 +9,8 @@ WINDOW_SECONDS = 0.2
 # A busy program gets only half of a core that it shares with us, where its cgroup weighs as much as ours.
 _TAKEN_SHARE = 0.4
 _RETURNED_SHARE = 0.25
+# The average over a longer rest hides a program that began late in it.
+_LONG_REST_SECONDS = 5.0
 
 
 class FreeCores:
@@ -34,7 +36,9 @@ class FreeCores:
 
     def _update(self, after_rest: bool) -> None:
         now, own_seconds, times, before = self._clock(), self._cpu_clock(), self._read_times(), self._times
-        if (
+        if after_rest and now - self._read_at > _LONG_REST_SECONDS and times and times.is_whole_machine:
+            self._taken = self._count_runnable()
+        elif (
             times
             and before
             and times.ticks > before.ticks

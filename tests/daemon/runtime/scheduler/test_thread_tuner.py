@@ -140,6 +140,24 @@ def test_a_program_that_ran_while_we_rested_counts_only_if_it_still_runs(still_t
     assert engine.step(tokens=PROMPT) == threads
 
 
+def test_a_program_that_began_late_in_a_long_rest_keeps_its_core_from_the_first_step():
+    engine = Engine(2)
+    engine.run(2)
+    engine.board.rest(3600)
+    engine.board.neighbours = 1
+    engine.board.rest(10)
+    assert engine.step(tokens=PROMPT) == 1
+
+
+def test_a_program_on_other_cores_takes_none_of_ours_after_a_long_rest():
+    board = SimulatedBoard(2)
+    free_cores = FreeCores(
+        lambda: board.read_times()._replace(is_whole_machine=False), lambda: 1, board.clock, board.cpu_clock
+    )
+    board.rest(3600)
+    assert free_cores.count(after_rest=True) == 2
+
+
 def test_a_low_count_for_prompts_does_not_outlast_a_rest():
     engine = Engine(2, keeps_accounts=False)
     engine.board.neighbours = 1
