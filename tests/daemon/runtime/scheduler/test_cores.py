@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from llmuxd.board.cpu import read_cpu_times
 from support.daemon import wait_until
 from support.wire import Wire
 
@@ -16,7 +17,9 @@ ENDLESS = {"grammar": r'root ::= [^\x01]* "\x01"', "temperature": 0, "max_tokens
 LONG_PROMPT = "The pump in the cellar stopped again. " * 100
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
-needs_two_cores = pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+needs_two_cores = pytest.mark.skipif(
+    len(CORES) < 2 or not read_cpu_times(), reason="needs two cores, and their idle time"
+)
 
 
 @contextlib.contextmanager
@@ -34,23 +37,45 @@ def scheduler(client):
     return client.status()["scheduler"]
 
 
-def await_threads(client, count):
-    def has_count():
-        client.generate([{"role": "user", "text": "Go on."}], **ENDLESS | {"max_tokens": 8})
-        return scheduler(client)["threads"] == count
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
 
-    wait_until(has_count, seconds=120)
+
+def await_rest(daemon):
+    """Until no thread of the daemon computes or waits for a core, however long a busy machine makes that."""
+
+    def is_resting():
+        time.sleep(0.02)
+        threads = psutil.Process(daemon.process.pid).threads()
+        return all(psutil.Process(thread.id).status() == psutil.STATUS_SLEEPING for thread in threads)
+
+    wait_until(lambda: all(is_resting() for _ in range(5)), seconds=120)
+
+
+def threads_after_a_reply(client):
+    client.generate([{"role": "user", "text": "Go on."}], **ENDLESS | {"max_tokens": 16})
+    return scheduler(client)["threads"]
+
+
+def others_seconds(process):
+    """The time for which our cores have been neither idle nor this process's, from an arbitrary start."""
+    idle = sum(read_cpu_times().idle_seconds[core] for core in CORES)
+    return len(CORES) * time.monotonic() - idle - cpu_seconds(process)
 
 
 @needs_two_cores
 def test_a_neighbour_gets_a_core_and_gives_it_back(start_daemon, smol_model):
     daemon = start_daemon(smol_model, threads=2, cpus=",".join(map(str, CORES)))
+    process = psutil.Process(daemon.process.pid)
     with daemon.client() as client:
         with busy_process(CORES[0]):
-            await_threads(client, 1)
-        if min(sum(psutil.cpu_percent(0.3, percpu=True)[core] for core in CORES) for _ in range(3)) > 20:
-            pytest.skip("other programs are using the core")
-        await_threads(client, 2)
+            wait_until(lambda: threads_after_a_reply(client) == 1, seconds=120)
+        began, before = time.monotonic(), others_seconds(process)
+        while threads_after_a_reply(client) == 1:
+            if (seconds := time.monotonic() - began) > 10:
+                if others_seconds(process) - before > 0.2 * seconds:
+                    pytest.skip("other programs are using the core")
+                pytest.fail("the core is free, and was not taken back")
 
 
 def test_threads_beyond_the_pinned_cores_are_not_used(start_daemon, tiny_model):
@@ -64,16 +89,18 @@ def test_the_cap_holds_from_the_first_seconds(start_daemon, smol_model, work):
     daemon = start_daemon(smol_model, cpu_percent=25)
     process = psutil.Process(daemon.process.pid)
     with daemon.client() as client:
-        session = client.open()
-        started, before = time.monotonic(), sum(process.cpu_times()[:2])
+        # The first grammar indexes the vocabulary, which is not paused.
+        client.open(priority="interactive").chat("Hello.", **ENDLESS | {"max_tokens": 1})
+        session, steps = client.open(), scheduler(client)["steps"]
+        started, before = time.monotonic(), cpu_seconds(process)
         if work == "reading ahead":
             session.append("user", LONG_PROMPT)
         else:
             stream = session.stream(LONG_PROMPT if work == "prompt" else "Go on.", **ENDLESS)
         time.sleep(3)
-        percent = 100 * (sum(process.cpu_times()[:2]) - before) / (time.monotonic() - started)
         # A busy machine can only lower it.
-        assert 3 < percent < 30
+        assert (cpu_seconds(process) - before) / (time.monotonic() - started) < 0.3
+        wait_until(lambda: time.sleep(0.1) or scheduler(client)["steps"] > steps, seconds=120)
         assert work == "reading ahead" or stream.abort().finish == "aborted"
 
 
@@ -83,15 +110,14 @@ def paused(start_daemon, smol_model):
     daemon = start_daemon(smol_model, cpu_percent=1)
     with daemon.client() as client:
         stream = client.open().stream(LONG_PROMPT)
-        # Twice, as a step that only tidies KV may come first.
-        wait_until(lambda: all(time.sleep(0.1) or scheduler(client)["state"] == "running" for _ in range(2)))
+        wait_until(lambda: await_rest(daemon) or scheduler(client)["state"] == "running", seconds=120)
         yield daemon, client, stream
 
 
 def test_an_interactive_turn_runs_through_a_pause(paused):
     _, client, _ = paused
     reply = client.open(priority="interactive").chat(
-        "Go on.", **ENDLESS | {"max_tokens": 20}, timeout_ms=30_000
+        "Go on.", **ENDLESS | {"max_tokens": 20}, timeout_ms=120_000
     )
     assert reply.usage["completion_tokens"] == 20
     assert scheduler(client)["prompt_tokens"] == reply.usage["prompt_tokens"], (
@@ -100,10 +126,10 @@ def test_an_interactive_turn_runs_through_a_pause(paused):
 
 
 def test_an_abort_ends_a_step_in_its_pause(paused):
-    _, client, stream = paused
+    daemon, client, stream = paused
     assert stream.abort().finish == "aborted"
-    wait_until(lambda: scheduler(client)["interruptions"] == 1, seconds=3)
-    assert scheduler(client)["steps"] == 0
+    await_rest(daemon)
+    assert (scheduler(client)["interruptions"], scheduler(client)["steps"]) == (1, 0)
 
 
 def test_pauses_are_no_stall_and_do_not_hold_up_a_stop(paused):
