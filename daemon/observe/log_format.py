@@ -3,6 +3,7 @@
 import logging
 
 from llmuxd.board import service_manager
+from llmuxd.daemon.common.escaping import harmless
 
 _JOURNAL_PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4, logging.INFO: 6}
 
@@ -14,7 +15,7 @@ class _LineFormat(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"<{_JOURNAL_PRIORITIES.get(record.levelno, 7)}>" if self._to_journal else "llmuxd: "
-        return "\n".join(prefix + line for line in record.getMessage().splitlines())
+        return "\n".join(prefix + line for line in harmless(record.getMessage()).splitlines())
 
 
 def start_logging() -> None:

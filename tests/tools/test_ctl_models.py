@@ -110,6 +110,16 @@ def test_a_files_name_cannot_command_the_terminal_or_widen_a_report(shelf, clien
         assert words[0] in ("models", "metrics") or max(map(len, lines)) <= 80
 
 
+def test_a_files_name_is_text_in_errors_and_in_the_log(shelf):
+    add_model(shelf, HOSTILE)
+    refusal = ctl(shelf.socket, "wake", "absent").stderr
+    assert ("nnnnn" in refusal, refusal[:-1].isprintable()) == (True, True)
+    shelf.stop()
+    (shelf.options["model_dir"] / f"{HOSTILE}.gguf").rename(path := shelf.directory / "a\x1b[2Jb.gguf")
+    shelf.start(model=path).stop()
+    assert (r"serving a\u001b[2Jb" in shelf.log(), "\x1b" in shelf.log()) == (True, False)
+
+
 def test_top_shows_the_busy_models_of_many(client):
     client.open()
     status = client.status()

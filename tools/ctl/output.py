@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TextIO
 
-from llmuxd.daemon.common.escaping import harmless
+from llmuxd.daemon.common.escaping import harmless, one_line
 from llmuxd.protocol.errors import LlmuxdError
 
 BOLD, DIM, REVERSE, RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = (
@@ -50,4 +50,4 @@ def report_error(error: LlmuxdError, as_json: bool) -> None:
         failure = {"code": error.code, "message": error.message, "details": error.details}
         print(json.dumps({"error": failure}), file=sys.stderr)
     else:
-        print(f"llmuxctl: {harmless(str(error))}", file=sys.stderr)
+        print(f"llmuxctl: {one_line(str(error))}", file=sys.stderr)

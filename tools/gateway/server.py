@@ -53,7 +53,8 @@ class Gateway:
             web.post("/v1/chat/completions", partial(self._run_turn, read_chat_request, ChatAnswer)),
             web.post("/v1/responses", partial(self._run_turn, read_responses_request, ResponsesAnswer)),
             web.get("/v1/models", self._list_models),
-            web.get("/v1/models/{name}", self._show_model),
+            # The default pattern leaves out braces, which a file's name may have.
+            web.get("/v1/models/{name:[^/]+}", self._show_model),
             web.get("/metrics", self._metrics),
         ]
 
@@ -81,7 +82,8 @@ class Gateway:
         return response
 
     def _not_served(self, request: web.Request, error: web.HTTPException) -> Failure:
-        served = ", ".join(f"{route.method} {route.path}" for route in self._routes)
+        routes = (f"{route.method} {web.DynamicResource(route.path).canonical}" for route in self._routes)
+        served = ", ".join(routes)
         message = f"{request.method} {request.path[:128]} is not served; the gateway serves {served}"
         failure = Failure(error.status, error.reason.lower().replace(" ", "_"), message)
         if "Allow" in error.headers:

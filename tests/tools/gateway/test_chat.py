@@ -180,6 +180,7 @@ def test_a_path_that_is_not_served_says_what_is(gateway, path):
     message = json.loads(gateway.fetch(path)[1])["error"]["message"]
     assert message.startswith(f"GET {path} is not served")
     assert "POST /v1/chat/completions, POST /v1/responses, GET /v1/models" in message
+    assert "GET /v1/models/{name}," in message
 
 
 @pytest.mark.parametrize("stream", [False, True])

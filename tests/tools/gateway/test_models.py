@@ -45,11 +45,11 @@ def test_the_list_follows_the_directory_and_wakes_nothing(gateway, shelf):
         assert [model.id for model in client.models.list()] == ["main", ALIASED]
         assert client.models.retrieve(ALIAS).id == ALIASED
         with pytest.raises(openai.NotFoundError):
-            client.models.retrieve("added 温")
-        add_model(shelf, "added 温", seed=2)
-        assert client.models.retrieve("added 温").id == "added 温"
+            client.models.retrieve("{added} 温")
+        add_model(shelf, "{added} 温", seed=2)
+        assert client.models.retrieve("{added} 温").id == "{added} 温"
         assert (gateway.fetch("/metrics")[0], loaded(direct)) == (200, set())
-    assert ask(gateway, "added 温")[0] == "added 温"
+    assert ask(gateway, "{added} 温")[0] == "{added} 温"
 
 
 def test_each_model_has_its_own_window_and_tools(gateway, shelf):
