@@ -33,6 +33,7 @@ class ModelInfo(TypedDict):
     aliases: list[str]  # other names that select it
     default: bool
     bytes: int  # of its files
+    readable: bool  # false if the daemon may not read its file, or the default's has gone
 
 
 class ModelStatus(TypedDict):
@@ -57,7 +58,7 @@ class Sleep(TypedDict):
 
 
 class Kv(TypedDict):
-    """Summed over the pools that are in memory. `type` and `alignment` are the default model's."""
+    """Summed over the pools that are in memory. `type` is the default's; `alignment` the latest pool's."""
 
     type: str
     alignment: int  # in bytes, of the engine's KV tensors

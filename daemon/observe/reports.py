@@ -71,6 +71,7 @@ class Reports:
                 "aliases": aliases,
                 "default": file.name == models.default.name,
                 "bytes": file.size,
+                "readable": os.access(file.path, os.R_OK),
             }
             for file, aliases in served.items()
         ]

@@ -211,6 +211,7 @@ static void models_and_sleep(void) {
     CHECK(!llmuxd_models(client, &list, &error) && list.num_models == 2);
     for (const llmuxd_model *model = list.models; model < list.models + 2; model++) {
         CHECK(model->bytes && !strcmp(model->kind, "chat") && model->is_default != model->loaded);
+        CHECK(model->readable);
         if (model->loaded) printf("%s %s", model->name, model->aliases[0]);
     }
     llmuxd_model_list_free(&list);

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from llmuxd.tools.ctl import engine_checks
+from llmuxd.tools.ctl import doctor, engine_checks
 from llmuxd.tools.ctl.engine_checks import check_alignment, check_cpu, compare_features
+from llmuxd.tools.ctl.main import main
 from llmuxd.tools.ctl.system_checks import Account, check_serial, check_socket, check_state_directory
 from support.ctl import ctl
 from support.terminal import Terminal
@@ -19,11 +20,11 @@ CORTEX_A55 = CORTEX_A53 | {"asimddp", "asimdhp"}
 
 
 def examine(daemon, *words):
-    doctor = ctl(daemon.socket, "doctor", "--json", *words)
-    checks = {check["check"]: check for check in json.loads(doctor.stdout)["checks"]}
+    report = ctl(daemon.socket, "doctor", "--json", *words)
+    checks = {check["check"]: check for check in json.loads(report.stdout)["checks"]}
     assert all(check["fix"] for check in checks.values() if check["result"] in ("warn", "fail"))
     failed = [name for name, check in checks.items() if check["result"] == "fail"]
-    assert doctor.returncode == int(bool(failed))
+    assert report.returncode == int(bool(failed))
     return checks, failed
 
 
@@ -54,6 +55,34 @@ def test_with_the_daemon_down_it_says_why_one_would_not_start(start_daemon, tiny
     checks, failed = examine(daemon, "--config", config)
     assert failed == ["config", "daemon"]
     assert "memroy" in checks["config"]["detail"]
+
+
+def test_a_default_model_whose_file_has_gone_fails_once_it_is_unloaded(shelf):
+    shelf.options["model"].unlink()
+    checks, failed = examine(shelf)
+    assert (checks["models"]["result"], failed) == ("warn", [])
+    ctl(shelf.socket, "sleep")
+    checks, failed = examine(shelf)
+    assert (checks["models"]["detail"], failed) == ("main: its file is gone or unreadable", ["models"])
+    assert ctl(shelf.socket, "models").stdout.count("unreadable") == 1
+
+
+def test_a_stopped_service_is_checked_with_its_own_store(tiny_model, tmp_path, monkeypatch, capsys):
+    def memory_check():
+        main(["doctor", "--json", "--socket", "absent"])
+        checks = json.loads(capsys.readouterr().out)["checks"]
+        return next(check["result"] for check in checks if check["check"] == "memory")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(doctor, "SERVICE_CONFIG", tmp_path / "llmuxd.conf")
+    monkeypatch.setattr(doctor, "SERVICE_MODELS", tmp_path / "service")
+    monkeypatch.setenv("LLMUXD_MODELS", str(tmp_path / "home"))
+    doctor.SERVICE_CONFIG.write_text("[llmuxd]\nthreads = 1\n")
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/default").symlink_to(tiny_model())
+    assert memory_check() == "fail"
+    (tmp_path / "home").rename(doctor.SERVICE_MODELS)
+    assert memory_check() == "ok"
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ typedef struct {
     char *name;
     char **aliases; /* ends with NULL */
     char kind[16];  /* "chat", "embedding" or "adapter" */
-    bool loaded, is_default;
+    bool loaded, is_default, readable;
     uint64_t bytes; /* of its files */
 } llmuxd_model;
 

@@ -17,6 +17,7 @@ static bool read_model(msgpack_object info, llmuxd_model *model) {
     lx_copy(model->kind, sizeof model->kind, lx_field(info, "kind"));
     model->loaded = lx_flag(lx_field(info, "loaded"));
     model->is_default = lx_flag(lx_field(info, "default"));
+    model->readable = lx_flag(lx_field(info, "readable"));
     model->bytes = lx_integer(lx_field(info, "bytes"));
     model->name = lx_duplicate(lx_field(info, "name"));
     model->aliases = calloc(lx_length(aliases) + 1, sizeof *model->aliases);

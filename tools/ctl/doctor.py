@@ -27,6 +27,7 @@ from llmuxd.tools.ctl.system_checks import Account
 
 SERVICE_CONFIG = Path("/etc/llmuxd.conf")
 SERVICE_STATE = Path("/var/lib/llmuxd")
+SERVICE_MODELS = Path("/usr/local/share/llmuxd/models")
 SERVICE_USER = "llmuxd"
 STYLES = {"ok": GREEN, "warn": YELLOW, "fail": RED, "skip": DIM}
 MARGIN = " " * 17
@@ -71,6 +72,10 @@ def _checks(args: argparse.Namespace) -> Checks:
     except StartupError as error:
         config = None
         yield "config", Finding("fail", str(error), "correct it; llmuxd --help lists the settings")
+    is_service = config_file is not None and Path(config_file) == SERVICE_CONFIG
+    if is_service and config and not config.model_dir:
+        # The service does not see the store that `pull` fills in this user's home.
+        daemon_arguments.append(f"--model-dir={SERVICE_MODELS}")
     socket = Path((config and config.socket) or args.socket or client_socket_path())
     yield "socket", system_checks.check_socket(socket)
     try:
@@ -83,7 +88,7 @@ def _checks(args: argparse.Namespace) -> Checks:
         if config and is_down:
             yield from zip(("memory", "alignment"), engine_checks.try_plan(daemon_arguments), strict=True)
         if config:
-            account = _future_account(config_file)
+            account = _future_account(is_service)
             state_dir = state_directory(config) if account.uid == os.getuid() else SERVICE_STATE
             yield from _places(config.state_dir or state_dir, config.serial, account)
     else:
@@ -101,8 +106,8 @@ def _places(state_dir: Path, serial: str | Path | None, account: Account) -> Che
     yield "serial", system_checks.check_serial(serial, account)
 
 
-def _future_account(config_file: str | Path | None) -> Account:
-    if config_file and Path(config_file) == SERVICE_CONFIG:
+def _future_account(is_service: bool) -> Account:
+    if is_service:
         with contextlib.suppress(KeyError):
             return Account.of(pwd.getpwnam(SERVICE_USER).pw_uid)
     return Account.of(os.getuid())
@@ -131,6 +136,13 @@ def _health(status: Status) -> Finding:
 
 def _models(status: Status, models: list[ModelInfo]) -> Finding:
     """Only what is known already: trying a model would wake the daemon."""
+    if unreadable := [model for model in models if not model["readable"]]:
+        names = (clipped(model["name"], NAME_COLUMNS) for model in unreadable)
+        return Finding(
+            "fail" if any(model["default"] and not model["loaded"] for model in unreadable) else "warn",
+            "\n".join(f"{name}: its file is gone or unreadable" for name in names),
+            "put it back, and let the daemon's user read it: a model is read again at each load",
+        )
     lines = [f"{clipped(model['name'], NAME_COLUMNS)}: {model['state']}" for model in status["models"]]
     if others := {model["name"] for model in models} - {model["name"] for model in status["models"]}:
         lines.append(f"{len(others)} more in `llmuxctl models`")
@@ -140,7 +152,10 @@ def _models(status: Status, models: list[ModelInfo]) -> Finding:
 def _sleep(sleep: Sleep) -> Finding:
     if sleep["held"]:
         return Finding("warn", sleep_summary(sleep), "if nothing needs the memory now: llmuxctl wake")
-    return Finding("ok", sleep_summary(sleep) + ("; the next turn wakes it" if sleep["asleep"] else ""))
+    if not sleep["asleep"]:
+        return Finding("ok", sleep_summary(sleep))
+    condition = " if there is room" if sleep["cause"] == "memory" else ""
+    return Finding("ok", f"{sleep_summary(sleep)}; the next turn wakes it{condition}")
 
 
 def _print(name: str, finding: Finding) -> None:

@@ -50,7 +50,7 @@ def models_report(models: list[ModelInfo]) -> list[str]:
     rows = [
         (
             model["kind"],
-            size(model["bytes"]),
+            size(model["bytes"]) if model["readable"] else "unreadable",
             "yes" if model["loaded"] else "no",
             "yes" if model["default"] else "no",
             ",".join(model["aliases"]) or "-",
