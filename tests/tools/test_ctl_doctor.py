@@ -64,7 +64,6 @@ def test_a_default_model_whose_file_has_gone_fails_once_it_is_unloaded(shelf):
     ctl(shelf.socket, "sleep")
     checks, failed = examine(shelf)
     assert (checks["models"]["detail"], failed) == ("main: its file is gone or unreadable", ["models"])
-    assert ctl(shelf.socket, "models").stdout.count("unreadable") == 1
 
 
 def test_a_stopped_service_is_checked_with_its_own_store(tiny_model, tmp_path, monkeypatch, capsys):

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from llmuxd.daemon.observe.console.model_views import models_report
 from llmuxd.tools.ctl.top_view import Sample, draw
 from support.ctl import at_terminal, command, ctl
 from support.daemon import wait_until
@@ -46,6 +47,7 @@ def test_models_are_listed_and_chosen(shelf, client):
     rows = {row[-1]: row for row in map(str.split, ctl(shelf.socket, "models").stdout.splitlines())}
     assert (rows["main"][3:5], rows[ALIASED][3:6]) == (["yes", "yes"], ["no", "no", ALIAS])
     assert json.loads(ctl(shelf.socket, "models", "--json").stdout) == {"models": client.models()}
+    assert "unreadable" in models_report([client.models()[0] | {"readable": False}])[1]
     expected = client.open(model=ALIAS).chat("hello", **BRIEFLY).text + "\n"
     assert ctl(shelf.socket, "ask", "--model", ALIAS, *BRIEF, "hello").stdout == expected
     assert ctl(shelf.socket, "chat", "--model", ALIAS, *BRIEF, stdin="hello\n").stdout == expected

@@ -136,10 +136,11 @@ def _health(status: Status) -> Finding:
 
 def _models(status: Status, models: list[ModelInfo]) -> Finding:
     """Only what is known already: trying a model would wake the daemon."""
-    if unreadable := [model for model in models if not model["readable"]]:
-        names = (clipped(model["name"], NAME_COLUMNS) for model in unreadable)
+    default = status["models"][0]
+    readable = {default["name"]: False} | {model["name"]: model["readable"] for model in models}
+    if names := [clipped(name, NAME_COLUMNS) for name in readable if not readable[name]]:
         return Finding(
-            "fail" if any(model["default"] and not model["loaded"] for model in unreadable) else "warn",
+            "fail" if default["state"] == "unloaded" and not readable[default["name"]] else "warn",
             "\n".join(f"{name}: its file is gone or unreadable" for name in names),
             "put it back, and let the daemon's user read it: a model is read again at each load",
         )
