@@ -67,12 +67,23 @@ def test_a_number_is_copied_from_earlier_text(name):
 def test_the_english_cut_spells_any_text():
     vocabulary = Vocabulary(load("granite-en").model)
     pieces = {vocabulary.read_piece(token) for token in range(vocabulary.size)}
-    assert vocabulary.size == 32_160 and all(bytes([byte]) in pieces for byte in range(256))
+    assert vocabulary.size == 36_864 and all(bytes([byte]) in pieces for byte in range(256))
     rng = random.Random(0)
     characters = [*map(chr, range(0x800)), *(chr(rng.randrange(0xE000, 0x110000)) for _ in range(2000))]
     rare_words = Vocabulary(load("granite").model).spell(range(90_000, 92_000)).decode(errors="ignore")
     for text in [*TEXTS, "".join(characters), "".join(rng.sample(characters, 3000)), rare_words]:
         assert vocabulary.spell(vocabulary.encode(vocabulary.escape(text))) == text.encode()
+
+
+def test_the_english_cut_spells_common_words_in_json_as_the_whole_model_does():
+    """Their forms with a space are common. These are rare tokens, or are merged from rare ones."""
+    text = '{"capital": "Paris", "degrees": "magnitude", "living": ["coffee", "Tokyo", "significant"]}'
+    text += '\n{"arguments": {"city": "London"}}\n'
+    whole, cut = (
+        [model.text([token]) for token in model.tokenize(text)]
+        for model in map(load, ("granite", "granite-en"))
+    )
+    assert cut == whole and {"capital", "degrees", "magnitude"} < set(cut)
 
 
 def test_the_english_cut_calls_tools_and_ends_its_replies(start_daemon):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import string
 from dataclasses import replace
 from pathlib import Path
 
@@ -173,6 +174,19 @@ def test_added_tokens_and_every_end_of_a_reply_survive(folder, pull):
     assert "'gimbal'" in pull.said and "eos_token_id 2 in generation_config.json" in pull.said
     assert model.tokenize("<pan é> the") == [266, 258] and model.text([263, 266]) == "<pan é>"
     assert Vocabulary(model.model).end_tokens == {264, 265}
+
+
+def test_a_cut_keeps_what_json_needs_and_the_merges_on_the_way():
+    common = [("Ġ", "c"), ("Ġc", "a"), ("Ġca", "p"), ("Ġ", "m"), ("Ġm", "a"), ("Ġma", "p"), ("Ġmap", "s")]
+    filler = [("0", letter) for letter in string.ascii_letters]
+    needed = [("a", "p"), ("c", "ap"), ("ap", "s")]  # "cap" is a token, and "maps" is "m" and "aps"
+    needed += [('"', "}"), ('"}', "}")]
+    merges = [*common, *filler, ("d", "o"), *needed, ("do", "g")]
+    texts = [*bytes_to_unicode().values(), *map("".join, merges)]
+    tokens = [Token(row, text, gguf.TokenType.NORMAL) for row, text in enumerate(texts)]
+    cut = Tokenizer("gpt-2", tokens, merges, {}, False, "", []).cut(256 + len(common))
+    assert cut.merges == [*common, *filler[:20], *needed]  # the next most common ones fill 32 rows
+    assert [token.text for token in cut.tokens[256:]] == list(map("".join, cut.merges))
 
 
 @pytest.mark.parametrize(("start", "has_bos"), [("{{ bos_token }}", True), ("", False)])

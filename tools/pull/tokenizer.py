@@ -1,6 +1,8 @@
 """A folder's vocabulary, special tokens and chat template, in the engine's terms."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import gguf
@@ -14,6 +16,8 @@ from llmuxd.tools.pull.folder import Folder
 from llmuxd.tools.pull.pre_tokenizer import flatten, recognise
 
 _ASCII = frozenset(letter for byte, letter in bytes_to_unicode().items() if byte < 0x80)
+_SPACE = bytes_to_unicode()[ord(" ")]
+_JSON_MARKS = frozenset(bytes_to_unicode()[byte] for byte in b'{}[]",:. \n0123456789')
 _ROW_MULTIPLE = 32  # the engine's fast ARM kernels take an output layer only in whole groups of rows
 _END_ROLES = ("eos", "eot", "eom")  # the engine ends a reply at each of them
 
@@ -35,19 +39,26 @@ class Tokenizer:
     notes: list[str]  # where the daemon will differ from transformers
 
     def cut(self, common_tokens: int) -> "Tokenizer":
-        """Drops the ASCII words past the first so many, which BPE numbers from the most frequent down.
+        """Drops most ASCII tokens past the first so many, which BPE numbers from the most frequent down.
 
         The bytes come first and stay, so any text can still be spelled. So do the few tokens that are not
-        ASCII, without which a character would take three or four.
+        ASCII, without which a character would take three or four. JSON needs two kinds that are rare in
+        prose: a common word without its leading space, and punctuation such as `"}}`, or strings run on.
         """
-        words = [
-            token for token in self.tokens if token.kind == TokenType.NORMAL and _ASCII.issuperset(token.text)
-        ]
-        num_dropped = sum(word.row >= common_tokens for word in words)
-        num_dropped += (len(self.tokens) - num_dropped) % _ROW_MULTIPLE
-        dropped = set(words[len(words) - num_dropped :])
-        tokens = [token for token in self.tokens if token not in dropped]
-        kept = {token.text for token in tokens}
+        kept = {
+            text
+            for row, text, kind in self.tokens
+            if row < common_tokens
+            or kind != TokenType.NORMAL
+            or not _ASCII.issuperset(text)
+            or _JSON_MARKS.issuperset(text)
+        }
+        ranks = {pair: rank for rank, pair in enumerate(self.merges)}
+        words = kept | {text.removeprefix(_SPACE) for row, text, _ in self.tokens if row < common_tokens}
+        kept.update(piece for word in words for piece in _merge_steps(word, ranks))
+        spare = [token.text for token in self.tokens if token.text not in kept]
+        kept.update(spare[: -len(kept) % _ROW_MULTIPLE])
+        tokens = [token for token in self.tokens if token.text in kept]
         merges = [pair for pair in self.merges if kept.issuperset((*pair, "".join(pair)))]
         return replace(self, tokens=tokens, merges=merges)
 
@@ -63,6 +74,15 @@ class Tokenizer:
         for role, text in self.roles.items():
             getattr(writer, f"add_{role}_token_id")(texts.index(text))
         writer.add_chat_template(self.chat_template)
+
+
+def _merge_steps(word: str, ranks: dict[tuple[str, str], int]) -> Iterator[str]:
+    """Every token that BPE makes on its way through `word`. Without any one, it would end elsewhere."""
+    pieces = list(word)
+    while found := [(ranks[pair], at) for at, pair in enumerate(pairwise(pieces)) if pair in ranks]:
+        _, at = min(found)
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+        yield pieces[at]
 
 
 def read_tokenizer(folder: Folder, embedding_rows: int) -> Tokenizer:
