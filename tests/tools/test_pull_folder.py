@@ -10,6 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from gguf.vocab import bytes_to_unicode
 from rich.progress import Progress
 
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
@@ -21,6 +22,7 @@ from llmuxd.tools.pull.architecture import read_architecture
 from llmuxd.tools.pull.folder import Folder
 from llmuxd.tools.pull.quantise import quantise
 from llmuxd.tools.pull.sizing import QUANTISATIONS, choose_quantisation
+from llmuxd.tools.pull.tokenizer import Token, Tokenizer
 from support.bare_model import BareModel
 from support.checkpoint import BYTE_LEVEL, GRANITE_4, MERGES, SCALES, Checkpoint
 

@@ -44,7 +44,7 @@ RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("granite", *_GRANITE, 384 * MIB),
-        Recipe("granite-en", *_GRANITE, 312 * MIB, common_tokens=28_000),
+        Recipe("granite-en", *_GRANITE, 316 * MIB, common_tokens=28_000),
         Recipe("smollm2", *_SMOLLM2, 250 * MIB),
         Recipe("smollm2-q4", *_SMOLLM2, 190 * MIB),
     )

@@ -17,7 +17,7 @@ from llmuxd.tools.pull.sizing import QUANTISATIONS
 
 _FOR_ENGLISH = (
     "is for English only: it may answer other languages in English. "
-    "It also misspells some words, so it is best under a schema that lists the keys and values"
+    "It also misspells rare words and names, so it is best under a schema that fixes the keys"
 )
 
 
