@@ -5,10 +5,12 @@ ours again. So while a page is lent, its first byte is a marker; writing its sec
 then can the marker be trusted.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
 import re
+from collections.abc import Iterator
 
 from llmuxd.daemon.memory.allocator import advise, resident_bytes
 
@@ -39,9 +41,13 @@ class LendableMemory:
         self.was_lent = False
 
     @property
+    def resident_bytes(self) -> int:
+        return sum(map(resident_bytes, self._ranges))
+
+    @property
     def reclaimable_bytes(self) -> int:
         """What is lent, less what the kernel has taken."""
-        return sum(map(resident_bytes, self._ranges)) if self.is_lent else 0
+        return self.resident_bytes if self.is_lent else 0
 
     def lend(self) -> None:
         if self.is_lent:
@@ -77,6 +83,17 @@ class LendableMemory:
             for start in pages[: 1 - _STRETCH_BYTES : _STRETCH_BYTES]:
                 if ctypes.string_at(start, _STRETCH_BYTES) == zeros:
                     advise(start, _STRETCH_BYTES, mmap.MADV_DONTNEED)
+
+    @contextlib.contextmanager
+    def kept_from_children(self) -> Iterator[None]:
+        """A process that is forked meanwhile has none of it."""
+        for pages in self._ranges:
+            advise(pages.start, len(pages), mmap.MADV_DONTFORK)
+        try:
+            yield
+        finally:
+            for pages in self._ranges:
+                advise(pages.start, len(pages), mmap.MADV_DOFORK)
 
     def sample(self) -> list[bytes]:
         """The last byte of each page."""

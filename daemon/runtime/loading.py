@@ -3,14 +3,9 @@
 import contextlib
 import gc
 import math
-import os
-import resource
-import signal
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from llmuxd.board.cpu import usable_cores
 from llmuxd.board.memory import process_memory
@@ -30,7 +25,7 @@ from llmuxd.daemon.memory.plan import (
 )
 from llmuxd.daemon.runtime.engine import probe
 from llmuxd.daemon.runtime.engine.binding import engine_version
-from llmuxd.daemon.runtime.engine.context import Context, ContextShape
+from llmuxd.daemon.runtime.engine.context import ContextShape
 from llmuxd.daemon.runtime.engine.model import Model, fingerprint
 from llmuxd.daemon.runtime.engine.template import ChatTemplate
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
@@ -46,7 +41,6 @@ _Q8_0_SHARE = 17 / 32  # of the size of F16
 # A vocabulary takes between these for each token. The most is also its peak while it is being read.
 _LEAST_TOKEN_BYTES, _MOST_TOKEN_BYTES = 240, 480
 _ENGINE_CODE_BYTES = MIB  # the kernels, which a rehearsal does not run
-_TRIAL_SECONDS = 120
 
 
 def most_threads(config: Config) -> int:
@@ -83,8 +77,8 @@ class Blueprint:
         """Mapped weights are always the kernel's to take, but can be neither repacked nor on huge pages."""
         return not (self.repack or (kernel_can_borrow() and has_huge_pages()))
 
-    def load_weights(self) -> Weights:
-        self.model.load(repack=self.repack, mapped=self.is_mapped)
+    def load_weights(self, is_cancelled: Callable[[], bool] | None = None) -> Weights:
+        self.model.load(repack=self.repack, mapped=self.is_mapped, is_cancelled=is_cancelled)
         return_free_pages()
         return Weights(self.model, shards(self.file.path), self.locations, self.is_mapped)
 
@@ -212,22 +206,3 @@ def _template_source(config: Config, model: Model) -> str | None:
         return config.chat_template.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"cannot read the chat template {config.chat_template}: {error}") from None
-
-
-def require_survivable(path: Path) -> None:
-    """Rehearses in a child first. On some damaged files the engine ends its process, which serves others."""
-    with warnings.catch_warnings():
-        # Python warns of forking beside threads. The child takes no lock but malloc's, which fork resets.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        child = os.fork()
-    if not child:
-        try:
-            signal.set_wakeup_fd(-1)
-            signal.alarm(_TRIAL_SECONDS)
-            os.closerange(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-            Context(Model(path, dry_run=True), ContextShape(POOL_STEP, 2, "f16", 1))
-        finally:
-            os._exit(0)
-    if os.WIFSIGNALED(status := os.waitpid(child, 0)[1]):
-        cause = signal.strsignal(os.WTERMSIG(status))
-        raise StartupError(f"cannot load the model {path}, which may be damaged: the engine failed ({cause})")

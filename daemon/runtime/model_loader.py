@@ -1,8 +1,9 @@
 """Gives models the memory that requests are waiting for, at the cost of the least needed others."""
 
+import errno
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from llmuxd.board.headroom import Headroom
@@ -10,15 +11,18 @@ from llmuxd.daemon.common.errors import StartupError, as_error
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.memory.leases import Division, Holding
+from llmuxd.daemon.memory.lending import LendableMemory
 from llmuxd.daemon.memory.plan import DoesNotFitError, Lease, MemoryPlan
+from llmuxd.daemon.runtime.engine.model import LoadCancelledError
 from llmuxd.daemon.runtime.kv.store import KvStore
-from llmuxd.daemon.runtime.loading import Blueprint, rehearsal_lease, rehearse, require_survivable
+from llmuxd.daemon.runtime.loading import Blueprint, rehearsal_lease, rehearse
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models, Need, Waiter, copy_of, too_little_memory
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.runtime.swapping import LONGEST_STAY, Demand, Resident, yields_at
-from llmuxd.daemon.storage.model_file import ModelFile, read_header
+from llmuxd.daemon.runtime.trial_load import require_survivable
+from llmuxd.daemon.storage.model_file import ModelFile, is_whole, read_header
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import MIB
 
@@ -28,11 +32,12 @@ _MEMORY_WAIT_SECONDS = 10.0
 # After `sleep`, suspended turns leave the app this long to take the memory that it asked for.
 _RESUME_SECONDS = 3.0
 _LEAST_SWAP_SECONDS = 0.05
+_LEAST_REPLY_TOKENS = 128  # of room that is worth a new pool
 
 
 @dataclass
 class Shortfall:
-    """The requests that wait for one model."""
+    """The requests that wait for one model, or for its tokenizer alone."""
 
     file: ModelFile
     runtime: ModelRuntime | None
@@ -60,37 +65,57 @@ class ModelLoader:
 
     def spare_bytes(self) -> int:
         """What the board has to spare, beyond all that the models hold."""
-        resident = self._models.resident
-        memories = [memory for runtime in resident for memory in runtime.memories]
+        memories = self._memories()
         return self._headroom.spare_bytes(
             lent=sum(memory.size for memory in memories if memory.is_lent),
             taken_back=sum(memory.size for memory in memories if memory.was_lent and not memory.is_lent),
-            mapped=sum(runtime.mapped_bytes for runtime in resident),
+            mapped=sum(runtime.mapped_bytes for runtime in self._models.resident),
         )
+
+    def _room_for_leases(self, shortfall: Shortfall) -> int:
+        """What all leases may add up to, within the budget and what the board has."""
+        plan, resident = self._models.plan, self._models.resident
+        spare = self.spare_bytes() - LOAD_MARGIN - sum(runtime.trimmed_bytes for runtime in resident)
+        if shortfall.file in self._short_since:
+            # Closing a model frees less than its lease. Once that has been too little, count what is certain.
+            spare -= sum(other.unfilled_bytes for other in resident if other is not shortfall.runtime)
+        return sum(lease.total for lease in plan.leases) + min(plan.room, spare)
+
+    def _memories(self) -> list[LendableMemory]:
+        return [memory for runtime in self._models.resident for memory in runtime.memories]
 
     def shortfalls(self) -> list[Shortfall]:
         """Most urgent first. It also releases the waiters that have what they need."""
-        models, found = self._models, []
+        models = self._models
+        found: list[Shortfall] = []
         waiters = [waiter for waiter in models.waiters if not waiter.met.done()]
         files = {each.file for each in waiters} | {each.blueprint.file for each in models.runtimes}
         for file in files:
             runtime = models.of_file(file)
             unmet = [each for each in waiters if each.file == file and not _release(each, runtime)]
             jobs = _unserved_jobs(runtime) if runtime else []
-            arrivals = [
-                *(each.since for each in unmet if each.need is not Need.TOKENIZER),
-                *(job.arrived for job in jobs),
-            ]
-            if not self._may_wake(arrivals):
-                unmet, jobs = [each for each in unmet if each.need is Need.TOKENIZER], []
-            if demand := self._demand(file, runtime, jobs, [(each.rank, each.since) for each in unmet]):
-                since = max(demand.since, runtime.closed_at) if runtime else demand.since
-                found.append(Shortfall(file, runtime, unmet, jobs, Demand(demand.rank, since)))
+            turns = [each for each in unmet if each.need is not Need.TOKENIZER]
+            # Apart, since a tokenizer can be had where weights cannot.
+            found += self._shortfall(file, [each for each in unmet if each not in turns], [])
+            if self._may_wake([*(each.since for each in turns), *(job.arrived for job in jobs)]):
+                found += self._shortfall(file, turns, jobs)
         wanted = {shortfall.file for shortfall in found}
         self._vocab_sizes = {file: size for file, size in self._vocab_sizes.items() if file in wanted}
         self._short_since = {file: since for file, since in self._short_since.items() if file in wanted}
         self._flooded_since = {file: since for file, since in self._flooded_since.items() if file in files}
-        return sorted(found, key=lambda shortfall: shortfall.demand)
+        # Weights bring their tokenizer with them.
+        return sorted(found, key=lambda shortfall: (not shortfall.needs_weights, shortfall.demand))
+
+    def _shortfall(self, file: ModelFile, waiters: list[Waiter], jobs: list[Job]) -> Iterator[Shortfall]:
+        runtime = self._models.of_file(file)
+        if demand := self._demand(file, runtime, jobs, [(each.rank, each.since) for each in waiters]):
+            since = max(demand.since, runtime.closed_at) if runtime else demand.since
+            yield Shortfall(file, runtime, waiters, jobs, Demand(demand.rank, since))
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a request waits for memory that the board does not have."""
+        return bool(self._short_since)
 
     def _may_wake(self, arrivals: list[float]) -> bool:
         asked_at = self._models.sleep_asked_at
@@ -127,6 +152,8 @@ class ModelLoader:
         """False if it must go on waiting."""
         try:
             return await self._serve(shortfall)
+        except LoadCancelledError:
+            return True
         except Exception as error:
             refusal = _refusal(shortfall.file, error)
         self._events.add("model refused", True, model=shortfall.file.name, code=refusal.code)
@@ -136,23 +163,21 @@ class ModelLoader:
         return True
 
     async def _serve(self, shortfall: Shortfall) -> bool:
-        runtime, spare = shortfall.runtime, self.spare_bytes()
-        if runtime and runtime.lease and runtime.pool_tokens and runtime.is_lent and spare >= 0:
+        runtime = shortfall.runtime
+        if runtime and runtime.lease and runtime.pool_tokens and runtime.is_lent and self.spare_bytes() >= 0:
             await runtime.open(runtime.lease)
             return True
         if shortfall.demand.rank in (Rank.READ_AHEAD, Rank.INTERACTIVE_READ_AHEAD):
             return False
-        plan = self._models.plan
-        leased = sum(lease.total for lease in plan.leases)
-        room = leased + min(plan.room, spare - LOAD_MARGIN)
-        least = await self._least_lease(shortfall, plan.with_leases())
-        if least.total > room and runtime and shortfall.jobs and not runtime.pool_tokens:
+        room = self._room_for_leases(shortfall)
+        least = await self._least_lease(shortfall, self._models.plan.with_leases())
+        if least.total > room and runtime and shortfall.jobs:
             # One long turn must not keep the short ones waiting.
-            least = min((runtime.least_lease([job]) for job in shortfall.jobs), key=lambda lease: lease.total)
+            leases = (runtime.least_lease([job], _LEAST_REPLY_TOKENS) for job in shortfall.jobs)
+            least = min(leases, key=lambda lease: lease.total)
         if least.total > room:
             self._wait_for_memory(shortfall, least.total, room)
             return False
-        self._short_since.pop(shortfall.file, None)
         most_tokens = runtime.blueprint.lease.pool_tokens if runtime and least.pool_tokens else 0
         holdings = self._holdings(but=runtime)
         division = Division(room, least, most_tokens, holdings)
@@ -166,6 +191,10 @@ class ModelLoader:
             self._events.add("model unloaded", model=other.name, reason="swap")
         for other in division.shrunk:
             await other.close_pool()
+        if division.unloaded or division.shrunk:
+            # Making way can take a board seconds, in which others may have asked for the memory or taken it.
+            return bool(self._models.sleepers) or await self._serve(shortfall)
+        self._short_since.pop(shortfall.file, None)
         await self._open(shortfall, division.lease)
         return True
 
@@ -184,6 +213,9 @@ class ModelLoader:
                     f"the model does not fit in {base.budget // MIB} MiB: it takes at least "
                     f"{size // MIB} MiB, and the daemon {base.total // MIB} MiB"
                 )
+            # Its rehearsal may cost another model its place, even the one that this file replaces.
+            if not await self._shared.loader.run(is_whole, file.path):
+                raise StartupError(f"{file.path} is not a GGUF file, or is damaged or still being copied")
             self._vocab_sizes[file] = header.vocab_size
         return rehearsal_lease(self._vocab_sizes[file])
 
@@ -220,7 +252,7 @@ class ModelLoader:
         loads = runtime.loads
         self._models.keep(runtime)
         if shortfall.runtime:
-            await runtime.open(lease)
+            await runtime.open(lease, is_cancelled=lambda: bool(self._models.sleepers))
         (runtime.mark_needed if lease.has_weights else runtime.mark_used)(shortfall.demand.rank)
         self._models.note_plan()
         if runtime.loads > loads:
@@ -231,8 +263,10 @@ class ModelLoader:
         if file.name != self._models.default.name:
             config = replace(config, chat_template=None)
 
+        memories = self._memories()
+
         def work() -> Blueprint:
-            require_survivable(file.path)
+            require_survivable(file.path, memories)
             blueprint = rehearse(file, config, base)
             self._kv_store.add_model(file, blueprint.kv_fingerprint)
             return blueprint
@@ -241,14 +275,17 @@ class ModelLoader:
         return ModelRuntime(await self._shared.loader.run(work), self._shared, time.monotonic() - started)
 
     def _wait_for_memory(self, shortfall: Shortfall, needed: int, room: int) -> None:
-        """A turn that has begun waits for as long as it takes."""
+        """A turn that has begun waits for as long as its model is away, but not so for a larger pool."""
         now = time.monotonic()
         if now - self._short_since.setdefault(shortfall.file, now) < _MEMORY_WAIT_SECONDS:
             return
         too_old = now - _MEMORY_WAIT_SECONDS
         waiters = [waiter for waiter in shortfall.waiters if waiter.since < too_old]
-        jobs = [job for job in shortfall.jobs if job.arrived < too_old and not job.moved_at]
-        error = too_little_memory(shortfall.file.name, needed, room, int(_MEMORY_WAIT_SECONDS * 1000))
+        name, runtime = shortfall.file.name, shortfall.runtime
+        pool = runtime.pool_tokens if runtime and runtime.is_serving else 0
+        jobs = [job for job in shortfall.jobs if job.arrived < too_old and (pool or not job.moved_at)]
+        what = f"{name} with more than {pool} tokens of context" if pool else name
+        error = too_little_memory(what, needed, room, int(_MEMORY_WAIT_SECONDS * 1000))
         if waiters or jobs:
             self._shared.on_kv_failure("the board has too little memory to load a model", 0)
             _fail(replace(shortfall, waiters=waiters, jobs=jobs), error)
@@ -281,6 +318,10 @@ def _fail(shortfall: Shortfall, error: LlmuxdError) -> None:
 def _refusal(file: ModelFile, error: Exception) -> LlmuxdError:
     if not isinstance(error, StartupError | OSError):
         return copy_of(as_error(error))
-    code = Code.OUT_OF_MEMORY if isinstance(error, DoesNotFitError) else Code.INVALID_REQUEST
-    reason = str(error).replace(str(file.path), file.name).encode(errors="replace").decode()
+    is_memory = isinstance(error, DoesNotFitError) or getattr(error, "errno", None) == errno.ENOMEM
+    code = Code.OUT_OF_MEMORY if is_memory else Code.INVALID_REQUEST
+    reason = str(error)
+    if isinstance(error, PermissionError):
+        reason = f"cannot read the model {file.path}: {error.strerror}"
+    reason = reason.replace(str(file.path), file.name).encode(errors="replace").decode()
     return LlmuxdError(code, reason if file.name in reason else f"{file.name}: {reason}", parameter="model")

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from llmuxd.daemon.common.errors import StartupError
@@ -165,14 +165,14 @@ class ModelRuntime:
         """What it last cost to close this model and to have it back."""
         return self.load_seconds + self.close_seconds
 
-    def least_lease(self, jobs: list[Job]) -> Lease:
-        longest = max((min(job.max_length, len(job.tokens) + _REPLY_TOKENS) for job in jobs), default=0)
+    def least_lease(self, jobs: list[Job], reply_tokens: int = _REPLY_TOKENS) -> Lease:
+        longest = max((min(job.max_length, len(job.tokens) + reply_tokens) for job in jobs), default=0)
         tokens = max(self.blueprint.least_pool_tokens, longest + -longest % POOL_STEP)
         return self.blueprint.lease.with_pool(min(tokens, self.blueprint.lease.pool_tokens))
 
     # Opening
 
-    async def open(self, lease: Lease) -> None:
+    async def open(self, lease: Lease, is_cancelled: Callable[[], bool] | None = None) -> None:
         """Takes all that `lease` covers. If it raises, it is closed."""
         self.is_loading = lease.has_weights
         try:
@@ -182,7 +182,7 @@ class ModelRuntime:
                 await self.close()
             started, self.lease = time.monotonic(), lease
             if is_cold := not self.can_tokenize:
-                self._weights = await self._shared.loader.run(self._load, lease.has_weights)
+                self._weights = await self._shared.loader.run(self._load, lease.has_weights, is_cancelled)
                 self.loads += lease.has_weights
             if lease.pool_tokens and not self._context:
                 await self._open_pool(lease)
@@ -206,10 +206,10 @@ class ModelRuntime:
             raise LlmuxdError(Code.BUSY, message, retry_after_ms=0)
         self._checked_file = current
 
-    def _load(self, with_weights: bool) -> Weights | None:
+    def _load(self, with_weights: bool, is_cancelled: Callable[[], bool] | None) -> Weights | None:
         self.require_same_file()
         if with_weights:
-            return self.blueprint.load_weights()
+            return self.blueprint.load_weights(is_cancelled)
         self.blueprint.model.load(dry_run=True)
         return None
 
@@ -232,17 +232,20 @@ class ModelRuntime:
     async def lend_weights(self, trim_pool: bool = False) -> None:
         """Lets the kernel take them. With `trim_pool`, the part of the pool that was never used is freed."""
         weights, context, loader = self._weights, self._context, self._shared.loader
-        if weights is None or self.is_lent:
+        trim_pool = trim_pool and context is not None and not self._is_pool_trimmed
+        if weights is None or (self.is_lent and not trim_pool):
             return
         self.scheduler.mode = Mode.RESTING
         self._driver.cut_short(self.scheduler)
         async with self._driver.sparing(self.scheduler):
-            if context and trim_pool and not self._is_pool_trimmed:
-                if not context.kv_tensors:
-                    await self._driver.warm_up(self.scheduler, context)
+            # Only a step shows where the pool is, and none can run once the weights are lent.
+            if context and not (context.kv_tensors or self.is_lent):
+                await self._driver.warm_up(self.scheduler, context)
+            if context and trim_pool:
                 await loader.run(context.kv.drop_zeros)
                 self._is_pool_trimmed = True
-            await loader.run(weights.lend)
+            if not self.is_lent:
+                await loader.run(weights.lend)
 
     @property
     def pinned_kv_bytes(self) -> int:
@@ -250,13 +253,31 @@ class ModelRuntime:
             return 0
         return self.cache.pool.peak_blocks * self.cache.pool.block_tokens * self.blueprint.lease.needs.token
 
-    async def lend_pool(self) -> None:
-        """After the weights, and only if it can be had again from the disk."""
+    @property
+    def trimmed_bytes(self) -> int:
+        """The part of its pool that is leased, but that the kernel has yet to provide."""
+        kv = self._context.kv if self._context and self._is_pool_trimmed else None
+        return kv.size - kv.resident_bytes if kv and not kv.is_lent else 0
+
+    @property
+    def unfilled_bytes(self) -> int:
+        """The part of its lease that is neither weights nor pool, and is only an upper bound."""
+        held = self.mapped_bytes + sum(memory.size for memory in self.memories)
+        return self.lease.total - held if self.lease else 0
+
+    async def save_while_idle(self, is_cancelled: Callable[[], bool]) -> bool:
+        """Writes KV to disk. False if some is left unsaved."""
+        await self.lend_weights()
+        is_saved = await self.spill(is_cancelled=is_cancelled)
+        self.scheduler.mode = Mode.RESTING
+        return is_saved
+
+    async def lend_pool(self, is_cancelled: Callable[[], bool]) -> None:
+        """Only if it can be had again from the disk."""
         context = self._context
-        if context and await self.spill():
+        if context and await self.save_while_idle(is_cancelled):
             async with self._driver.sparing(self.scheduler):
                 await self._shared.loader.run(context.kv.lend)
-        self.scheduler.mode = Mode.RESTING
 
     async def _take_back(self) -> bool:
         """False if there are no weights, or those that the kernel took cannot be read again."""
@@ -274,7 +295,7 @@ class ModelRuntime:
 
     # Closing
 
-    async def spill(self, mode: Mode = Mode.SPILLING) -> bool:
+    async def spill(self, mode: Mode = Mode.SPILLING, is_cancelled: Callable[[], bool] | None = None) -> bool:
         """Suspends every turn and writes KV to disk. False if some could not be kept."""
         scheduler, disk = self.scheduler, self.cache.disk
         if not self._context:
@@ -287,6 +308,8 @@ class ModelRuntime:
         deadline = time.monotonic() + _SPILL_SECONDS
         while scheduler.mode is mode or self._driver.runs(scheduler) or self.cache.write_back.is_writing:
             if time.monotonic() > deadline or self._driver.stalled or (disk and disk.stalled):
+                return False
+            if is_cancelled and is_cancelled():
                 return False
             await asyncio.sleep(_POLL_SECONDS)
         return disk is not None and disk.state == "on"

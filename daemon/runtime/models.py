@@ -173,8 +173,8 @@ def copy_of(error: LlmuxdError) -> LlmuxdError:
     return LlmuxdError(error.code, error.message, **error.details)
 
 
-def too_little_memory(name: str, needed: int, available: int, retry_after_ms: int) -> LlmuxdError:
-    message = f"{name} needs {needed >> 20} MiB, and other programs leave it {max(0, available) >> 20} MiB"
+def too_little_memory(what: str, needed: int, available: int, retry_after_ms: int) -> LlmuxdError:
+    message = f"{what} needs {needed >> 20} MiB, and other programs leave it {max(0, available) >> 20} MiB"
     return LlmuxdError(
         Code.OUT_OF_MEMORY, message, asked=needed, free=max(0, available), retry_after_ms=retry_after_ms
     )

@@ -57,11 +57,11 @@ class Residency:
         }
 
     def is_memory_scarce(self) -> bool:
-        """If so, the next check is brought forward."""
+        """It also brings the next check forward, if there is something to give back."""
         if (is_scarce := self._loader.spare_bytes() < 0) and self._models.resident:
             self._next_check = min(self._next_check, self._checked_at + _CHECK_SECONDS)
             self._demand.set()
-        return is_scarce
+        return is_scarce or self._loader.is_short
 
     async def run(self) -> None:
         while True:
@@ -81,7 +81,7 @@ class Residency:
         may_need_more = any(
             job.max_length > each.pool_tokens for each in models.runtimes for job in each.turn_jobs
         )
-        if models.waiters or may_need_more:
+        if models.waiters or may_need_more or self._loader.is_short:
             swap_seconds = max(runtime.swap_seconds for runtime in models.runtimes)
             is_slow = models.holders or self._cause == "memory"
             return _CHECK_SECONDS / 4 if is_slow else max(_LEAST_RETRY_SECONDS, _RETRY_SHARE * swap_seconds)
@@ -101,9 +101,11 @@ class Residency:
             self._next_check = self._checked_at + max(delay, _LEAST_CHECK_SECONDS)
         for shortfall in self._loader.shortfalls():
             if await self._loader.serve(shortfall):
-                self._note_state("idle")
+                self._note_state(None)  # between two models, it is not asleep
                 self._next_check = time.monotonic() + min(_CHECK_SECONDS, self._idle_sleep_seconds)
                 return True
+        # A model may have made way for one that then had no room, or failed to load.
+        self._note_state("memory" if self._loader.is_short else "idle")
         return False
 
     async def _sleep(self, cause: str) -> None:
@@ -111,12 +113,23 @@ class Residency:
             await runtime.close()
         self._note_state(cause)
 
-    def _note_state(self, cause: str) -> None:
+    async def _sleep_unless_needed(self) -> None:
+        resident = self._models.resident
+        for runtime in resident:
+            await runtime.save_while_idle(self._is_wanted)
+        if not (self._models.waiters or any(runtime.turn_jobs for runtime in resident)):
+            await self._sleep("idle")
+
+    def _is_wanted(self) -> bool:
+        """Whether a request is waiting for this task."""
+        return bool(self._models.sleepers or self._loader.shortfalls())
+
+    def _note_state(self, cause: str | None) -> None:
         is_awake = any(runtime.has_weights for runtime in self._models.runtimes)
         if is_awake and self._cause:
             self._cause, self._wakes, self._woke_at = None, self._wakes + 1, time.monotonic()
             self._events.add("woke")
-        elif not (is_awake or self._cause):
+        elif cause and not (is_awake or self._cause):
             self._cause, self._sleeps = cause, self._sleeps + 1
             self._events.add("slept", cause == "memory", cause=cause)
             if cause == "memory":
@@ -134,7 +147,7 @@ class Residency:
             await self._give_back(resident)
             return _CHECK_SECONDS
         if idle_seconds >= self._idle_sleep_seconds and not self._models.waiters:
-            await self._sleep("idle")
+            await self._sleep_unless_needed()
         is_tight = spare < _ROOMY_FACTOR * sum(lease.total for lease in self._models.plan.leases)
         delays = [await self._rest(runtime, is_tight) for runtime in self._models.resident]
         safe_seconds = max(_CHECK_SECONDS, spare / _FASTEST_GROWTH)
@@ -174,7 +187,7 @@ class Residency:
         disk = runtime.cache.disk
         is_worth_saving = is_tight and runtime.pinned_kv_bytes > _MOST_PINNED_KV_BYTES
         if idle_seconds > _QUIET_SECONDS and is_worth_saving and disk and disk.state == "on":
-            await runtime.lend_pool()
+            await runtime.lend_pool(self._is_wanted)
         return math.inf
 
 

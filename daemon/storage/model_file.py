@@ -12,6 +12,7 @@ _STRING, _ARRAY = 8, 9
 _SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _MOST_ENTRIES = 4096
 _LONGEST_READ = 256
+_DAMAGE = (OSError, struct.error, KeyError, ValueError, OverflowError)
 
 
 def shards(path: Path) -> list[Path]:
@@ -69,11 +70,37 @@ def read_header(path: Path) -> Header:
                     break
                 # Most keys begin with the architecture's name.
                 found[key.partition(b".")[2]] = _value(value_type, file)
-    except (OSError, struct.error, KeyError, ValueError, OverflowError, RecursionError):
+    except _DAMAGE:
         pass
     is_embedder = found.get(b"pooling_type") or found.get(b"attention.causal") == 0
     kind = "adapter" if found.get(b"type") == b"adapter" else "embedding" if is_embedder else "chat"
     return Header(kind, int(found.get(b"vocab_size") or 0))
+
+
+def is_whole(path: Path) -> bool:
+    """Whether each of its files reaches its last tensor. Unlike the engine's check, it takes no memory."""
+    try:
+        return all(map(_reaches_last_tensor, shards(path)))
+    except PermissionError:
+        raise
+    except _DAMAGE:
+        return False
+
+
+def _reaches_last_tensor(path: Path) -> bool:
+    with path.open("rb") as file:
+        magic, _, tensors, entries = _unpack("4sIQQ", file)
+        if magic != b"GGUF" or max(entries, tensors) > _MOST_ENTRIES:
+            return False
+        for _ in range(entries):
+            _string(file)
+            _value(_unpack("I", file)[0], file)
+        last_offset = 0
+        for _ in range(tensors):
+            _string(file)
+            file.seek(8 * _unpack("I", file)[0], os.SEEK_CUR)  # its shape
+            last_offset = max(last_offset, _unpack("IQ", file)[1])
+        return file.tell() + last_offset <= os.fstat(file.fileno()).st_size
 
 
 def _unpack(layout: str, file: BinaryIO) -> tuple[Any, ...]:
@@ -95,7 +122,9 @@ def _value(value_type: int, file: BinaryIO) -> bytes | int:
     item_type, count = _unpack("IQ", file)
     if item_type in _SCALAR_BYTES:
         file.seek(count * _SCALAR_BYTES[item_type], os.SEEK_CUR)
+    elif item_type == _STRING:
+        for _ in range(count):  # a vocabulary has hundreds of thousands
+            file.seek(struct.unpack("<Q", file.read(8))[0], os.SEEK_CUR)
     else:
-        for _ in range(count):
-            _value(item_type, file)
+        raise ValueError("the engine reads no other kind of array")
     return b""

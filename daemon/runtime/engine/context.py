@@ -72,7 +72,7 @@ class Context:
 
     def run(self, step: Step) -> StepResult:
         if self.kv.is_lent and _touches_kv(step) and self.kv.take_back():
-            return StepResult(Outcome.LOST, reason="the kernel took the idle KV pool")
+            return StepResult(Outcome.RECLAIMED)
         result = self._run(step)
         if not self.kv_tensors:
             self.kv_tensors = kv_tensors(self._memory)

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from llmuxd.protocol.limits import KIB
 
 # The engine reads these from the environment, and computes or lays out KV differently for them.
 _KV_VARIABLES = ("LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM_ROUTING")
+
+
+class LoadCancelledError(Exception):
+    pass
 
 
 class Model:
@@ -41,7 +46,15 @@ class Model:
         )
         self.policy = CUT_ANYWHERE if keeps_every_position else RETURN_TO_SNAPSHOT
 
-    def load(self, *, repack: bool = True, dry_run: bool = False, mapped: bool = False) -> None:
+    def load(
+        self,
+        *,
+        repack: bool = True,
+        dry_run: bool = False,
+        mapped: bool = False,
+        is_cancelled: Callable[[], bool] | None = None,
+    ) -> None:
+        """`is_cancelled` is asked before each tensor."""
         self.close()
         _require_gguf(self._path)
         params = llama.llama_model_default_params()
@@ -49,9 +62,13 @@ class Model:
         params.use_extra_bufts = repack
         params.no_alloc = dry_run
         params.n_gpu_layers = 0
+        if is_cancelled:
+            params.progress_callback = llama.llama_progress_callback(lambda *_: not is_cancelled())
         engine_log.errors.clear()
         engine_log.sizes.clear()
         handle = llama.llama_model_load_from_file(os.fsencode(self._path), params)
+        if not handle and is_cancelled and is_cancelled():
+            raise LoadCancelledError
         if not handle:
             errors = engine_log.errors
             reason = errors[0].rpartition("error loading model: ")[2] if errors else "unreadable"

@@ -85,6 +85,7 @@ class Step:
 class Outcome(Enum):
     COMPUTED = auto()
     INTERRUPTED = auto()  # the ops ran, and the feeds left nothing behind
+    RECLAIMED = auto()  # the kernel took a pool that had been saved and lent, so nothing ran
     LOST = auto()  # this and FAILED leave the cells in an unknown state, though no job caused this
     FAILED = auto()
 

@@ -41,8 +41,11 @@ class Admission:
 
     @property
     def urgent(self) -> bool:
-        """Whether an interactive turn awaits its first text or a lane. Lower work stands still meanwhile."""
-        return self.waiting.has(Rank.INTERACTIVE) or any(
+        """Whether an interactive turn awaits its first text or a lane. Lower work stands still meanwhile.
+
+        One that awaits a larger pool does not count: the board may never have the memory.
+        """
+        return not all(map(self.outgrows_pool, self.waiting.ready(Rank.INTERACTIVE))) or any(
             job.rank is Rank.INTERACTIVE and not (job.streaming or job.paused) for job in self.running
         )
 

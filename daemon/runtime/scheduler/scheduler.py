@@ -240,7 +240,8 @@ class Scheduler:
 
     def _start_over(self, batch: Batch, result: StepResult) -> None:
         """The engine's cells are in an unknown state. Every job but those that caused it recomputes."""
-        self.allocator.report_failure(result.reason, 0)
+        if result.outcome is not Outcome.RECLAIMED:
+            self.allocator.report_failure(result.reason, 0)
         if result.outcome is Outcome.FAILED:
             for job, _ in batch:
                 if job.ended_at is None:

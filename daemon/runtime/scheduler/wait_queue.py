@@ -46,9 +46,9 @@ class WaitQueue:
         if served.client in (clients := self._ranks[served.rank]):
             clients.move_to_end(served.client, last=clients[served.client][0].after is None)
 
-    def has(self, rank: Rank) -> bool:
-        """Whether a job of this priority wants to run."""
-        return any(not job.paused for jobs in self._ranks[rank].values() for job in jobs)
+    def ready(self, rank: Rank) -> Iterator[Job]:
+        """The jobs of this priority that want to run."""
+        return (job for jobs in self._ranks[rank].values() for job in jobs if not job.paused)
 
     def candidates(self, rank: Rank, places_held: Mapping[int, int]) -> Iterator[Job]:
         """The caller must stop iterating once it has changed the queue."""

@@ -1,6 +1,8 @@
 """Several models, by name, in one budget."""
 
+import os
 import struct
+import sys
 
 import gguf
 import pytest
@@ -267,3 +269,35 @@ def test_a_suspended_turn_goes_on_only_with_the_same_weights(served, store, chan
     wire.call("wake", model="second")
     error, reply = wire.response(turn)
     assert error[0] == code if code else len(reply["text"]) == 4000
+
+
+def test_a_half_copied_file_costs_the_loaded_model_nothing(connect, store, smol_model):
+    (store / "large.gguf").symlink_to(smol_model)
+    _, wire = connect(store / "large.gguf", model_dir=store, memory="240M")
+    said, before = say(wire), models_of(wire)["large"]["pool_tokens"]
+    with smol_model.open("rb") as whole:
+        (store / "draft").write_bytes(whole.read(20 * MIB))
+    (store / "draft").replace(store / "large.gguf")
+    assert say(wire) == said and models_of(wire)["large"]["pool_tokens"] == before
+    kinds = [event["kind"] for event in wire.call("diagnostics")["events"]]
+    assert "model refused" in kinds and not {"model unloaded", "model loaded"} & set(kinds)
+
+
+# File modes do not stop root.
+FORBID_SECOND = """
+import sys
+
+def forbid(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("second.gguf"):
+        raise PermissionError(13, "Permission denied")
+
+sys.addaudithook(forbid)
+"""
+
+
+def test_an_unreadable_file_is_not_called_damaged(connect, store, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FORBID_SECOND)
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    _, wire = connect(store / "first.gguf", model_dir=store, env=env)
+    error = wire.error(wire.send("generate", model="second", prompt="Hello"))
+    assert error["message"] == "cannot read the model second: Permission denied"

@@ -1,6 +1,7 @@
 """Sleeping frees every model and loses nothing."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -11,6 +12,34 @@ from support.tiny_daemon import chat_request, computed
 from support.wire import Wire
 
 LONG = "the history goes on and on. " * 20
+
+
+# The real daemon on slow flash: while the file `slow` exists, each tensor and each KV block takes 0.3 s.
+SLOW_FLASH = """
+import time
+from pathlib import Path
+from llmuxd.daemon.runtime.engine.binding import llama
+from llmuxd.daemon.runtime.kv.block_files import BlockFiles
+
+def slowed(function):
+    def call(*arguments):
+        if (slow := Path(__file__).with_name("slow")).exists():
+            with slow.open("a") as log:
+                log.write(".")
+            time.sleep(0.3)
+        return function(*arguments)
+    return call
+
+callback_type = llama.llama_progress_callback
+llama.llama_progress_callback = lambda function: callback_type(slowed(function))
+BlockFiles.write = slowed(BlockFiles.write)
+"""
+
+
+@pytest.fixture
+def slow_flash(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_FLASH)
+    return {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}, tmp_path / "slow"
 
 
 def sleep_state(wire):
@@ -116,6 +145,32 @@ def test_it_sleeps_when_idle_for_long_enough_whoever_is_watching(connect):
     assert reply["usage"]["cached_tokens"] > 400
     wait_until(lambda: sleep_state(wire)["asleep"])
     assert time.monotonic() - replied > 0.25
+
+
+def test_sleep_does_not_wait_for_a_load(connect, slow_flash):
+    env, slow = slow_flash
+    _, wire = connect(env=env)
+    wire.call("sleep")
+    slow.touch()
+    turn = wire.send("generate", prompt="hello", max_tokens=4)
+    wait_until(slow.read_text)
+    wire.call("sleep", hold=True)
+    assert wire.call("status")["models"][0]["loads"] == 1 and sleep_state(wire)["wakes"] == 0
+    slow.unlink()
+    wire.call("wake")
+    assert wire.result(turn)["finish"] == "length"
+
+
+def test_a_turn_does_not_wait_for_an_idle_daemon_to_fall_asleep(connect, slow_flash):
+    env, slow = slow_flash
+    _, wire = connect(env=env, idle_sleep_ms=1000)
+    wire.chat(session := wire.open(), LONG * 2)
+    slow.touch()
+    wait_until(slow.read_text)
+    sleeps = sleep_state(wire)["sleeps"]
+    assert computed(wire.chat(session, "next")) < 32 and sleep_state(wire)["sleeps"] == sleeps
+    slow.unlink()
+    wait_until(lambda: sleep_state(wire)["asleep"])
 
 
 def test_wake_starts_the_idle_time_again(connect):
