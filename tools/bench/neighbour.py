@@ -141,9 +141,13 @@ def _under_the_cap(daemon: OwnDaemon, scale: float) -> Figures:
         figures = _cpu_use(daemon, "prompt", scale, lambda: not reading.done())
         figures["prompt, tokens/s"] = reading.result()
     time.sleep(2 * scale)
-    with _decoding(daemon) as tokens:
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as reply:
+        # From before the request: preparing its grammar is repaid by the pauses after the first tokens.
+        ends_at = time.monotonic() + 10 * scale
+        use = pool.submit(_cpu_use, daemon, "decode", scale, lambda: time.monotonic() < ends_at)
+        tokens = reply.enter_context(_decoding(daemon))
         started, before = time.monotonic(), tokens()
-        figures |= _cpu_use(daemon, "decode", scale, lambda: time.monotonic() < started + 6 * scale)
+        figures |= use.result()
         figures["decode, tokens/s"] = (tokens() - before) / (time.monotonic() - started)
         turn = daemon.converse(SYSTEM, "interactive").say(prose.question(), 24)
         figures["an interactive turn meanwhile: first text, ms"] = turn.first_text_ms
