@@ -46,8 +46,8 @@ clean:
 	rm -rf $(VENV) build dist src/*.egg-info
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || \
-		{ echo "llmuxd needs Python 3.10 or later; name it with PYTHON=..." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null || \
+		{ echo "llmuxd needs Python 3.15 or later; name it with PYTHON=..." >&2; exit 1; }
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
 		{ echo "llmuxd needs Python's venv module (Debian: python3-venv)" >&2; exit 1; }
 	@echo "Creating a virtual environment in $(VENV) (a few seconds)"

@@ -145,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(name: str, text: str, where: str) -> Any:
     try:
         return _KINDS[name].parse(text.strip())
-    except (ValueError, KeyError, OverflowError):
+    except ValueError, KeyError, OverflowError:
         raise StartupError(f"{where} must be {_KINDS[name].accepted}, not {text!r}") from None
 
 

@@ -183,7 +183,7 @@ class Service:
         service_manager.notify("STOPPING=1", "STATUS=Saving sessions")
         try:
             await asyncio.wait_for(self._shut_down(save_kv=exit_code == 0), _STOP_SECONDS)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             log.warning("stopping before all KV was saved; the rest will be recomputed")
         self._monitor.stop()
         log.info("stopped")
@@ -229,7 +229,7 @@ class Service:
             disk.allowance.settle()
         await self._kv_store.drain()
 
-    def _on_task_end(self, task: "asyncio.Task[None]") -> None:
+    def _on_task_end(self, task: asyncio.Task[None]) -> None:
         """These tasks are meant to last, and only a restart can replace one."""
         if not task.cancelled() and (error := task.exception()):
             log_fault(error)

@@ -1,10 +1,8 @@
 """The asyncio client. Cancelling a task aborts the turn that it awaits."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 from llmuxd.protocol.address import SocketPath
 from llmuxd.protocol.async_link import AsyncLink
@@ -13,9 +11,6 @@ from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.exchange import Call, Piece, Progress
 from llmuxd.protocol.operations import ClientOperations, SessionOperations, abort_call, generate_call, request
 from llmuxd.protocol.shapes import ChatOptions, GenerateOptions, Reply, SessionOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class AsyncClient(ClientOperations):

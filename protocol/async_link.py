@@ -2,15 +2,13 @@
 
 import asyncio
 from collections import deque
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from llmuxd.protocol.address import SocketPath
 from llmuxd.protocol.connect import RETRY_INTERVAL_S, Dialer
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.exchange import SMALL_REQUEST_BYTES, Call, Exchange, message_limit_call
 from llmuxd.protocol.framing import message_too_large
-
-T = TypeVar("T")
 
 
 class AsyncLink(asyncio.Protocol):
@@ -32,7 +30,7 @@ class AsyncLink(asyncio.Protocol):
         if self._transport is None and self._exchange.failure:
             raise self._exchange.failure
 
-    async def run(self, call: Call[T]) -> T:
+    async def run[T](self, call: Call[T]) -> T:
         await self.wait(call, self.start(call))
         return call.result()
 

@@ -1,10 +1,8 @@
 """The blocking client. Any number of threads may share one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 from llmuxd.protocol.address import SocketPath
 from llmuxd.protocol.connect import CONNECT_TIMEOUT_S
@@ -13,9 +11,6 @@ from llmuxd.protocol.exchange import Call, Piece, Progress
 from llmuxd.protocol.link import Link
 from llmuxd.protocol.operations import ClientOperations, SessionOperations, abort_call, generate_call, request
 from llmuxd.protocol.shapes import ChatOptions, GenerateOptions, Reply, SessionOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class Client(ClientOperations):

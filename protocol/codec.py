@@ -1,12 +1,11 @@
 """msgpack-rpc messages to and from bytes, for both ends of the socket. No I/O."""
 
-import sys
 from typing import Any, NamedTuple
 
 import msgpack
 
 from llmuxd.protocol.errors import Code, LlmuxdError
-from llmuxd.protocol.framing import ARRAY_STARTS, MAP_STARTS, MAX_DEPTH, Frame, not_rpc
+from llmuxd.protocol.framing import MAX_DEPTH, Frame, not_rpc
 
 REQUEST, RESPONSE, NOTIFICATION = range(3)
 MAX_ID = 2**32 - 1
@@ -17,9 +16,6 @@ MAX_VALUES = 16_384
 _WEIGHT_PER_BYTE = 4
 # The dearest values are maps of one entry: a dict, and a key's header, for every two values.
 _WEIGHT_PER_VALUE = 160
-
-# msgpack interns map keys, and Python 3.12 never frees an interned string: every new key would be a leak.
-INTERNING_LEAKS = sys.version_info[:2] == (3, 12)
 
 
 class Request(NamedTuple):
@@ -131,31 +127,11 @@ class Decoder:
         if frame.has_extension:
             raise LlmuxdError(Code.INVALID_REQUEST, "msgpack extension types are not accepted")
         try:
-            return _unpack_uninterned(packed) if INTERNING_LEAKS else msgpack.unpackb(packed)
+            return msgpack.unpackb(packed)
         except UnicodeDecodeError:
             raise LlmuxdError(Code.INVALID_REQUEST, "a string is not valid UTF-8") from None
         except ValueError:
             raise LlmuxdError(Code.INVALID_REQUEST, "the keys of a map must be strings") from None
-
-
-def _unpack_uninterned(packed: bytearray) -> Any:
-    unpacker = msgpack.Unpacker(max_buffer_size=len(packed))
-    unpacker.feed(packed)
-    return _read_value(unpacker, packed)
-
-
-def _read_value(unpacker: Any, packed: bytearray, is_key: bool = False) -> Any:
-    first = packed[unpacker.tell()]
-    if first in MAP_STARTS:
-        entries = range(unpacker.read_map_header())
-        value: Any = {_read_value(unpacker, packed, True): _read_value(unpacker, packed) for _ in entries}
-    elif first in ARRAY_STARTS:
-        value = [_read_value(unpacker, packed) for _ in range(unpacker.read_array_header())]
-    else:
-        value = unpacker.unpack()
-    if is_key and not isinstance(value, str | bytes):
-        raise ValueError("a map key of another type")
-    return value
 
 
 def _refuse(packed: bytearray, error: LlmuxdError) -> Message:
@@ -168,7 +144,7 @@ def _refuse(packed: bytearray, error: LlmuxdError) -> Message:
             return Notification("", {})
         if (length, kind) == (4, REQUEST):
             return BadRequest(_checked_id(head.unpack()), error)
-    except (ValueError, msgpack.UnpackException):
+    except ValueError, msgpack.UnpackException:
         pass
     raise error
 

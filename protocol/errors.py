@@ -1,10 +1,10 @@
 """The errors that cross the wire."""
 
-from enum import Enum
+from enum import StrEnum
 from typing import Any
 
 
-class Code(str, Enum):
+class Code(StrEnum):
     INVALID_REQUEST = "invalid_request"
     UNKNOWN_METHOD = "unknown_method"
     NOT_FOUND = "not_found"

@@ -3,12 +3,10 @@
 import itertools
 import os
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from llmuxd.protocol.codec import Decoder, Notification, Response, encode_request
 from llmuxd.protocol.errors import Code, LlmuxdError
-
-T = TypeVar("T")
 
 # A request over the daemon's limit would cost the connection and its sessions, so the limit is asked for
 # before the first request above this size is sent.
@@ -28,7 +26,7 @@ class Progress(NamedTuple):
 Piece = str | Progress | None
 
 
-class Call(Generic[T]):
+class Call[T]:
     """A request, and how to read its result. A turn is given a stream tag, so that it can be cancelled."""
 
     def __init__(

@@ -28,8 +28,6 @@ def _formats() -> list[tuple[int, int, int]]:
 
 
 _FORMATS = _formats()
-MAP_STARTS = frozenset(byte for byte in range(256) if _FORMATS[byte][0] == _MAP)
-ARRAY_STARTS = frozenset(byte for byte in range(256) if _FORMATS[byte][0] == _ARRAY)
 
 
 def not_rpc(reason: str) -> LlmuxdError:

@@ -4,20 +4,16 @@ One thread reads the socket. Python runs signal handlers only on the main thread
 never fall between reading bytes and delivering them, and the connection outlives it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import threading
 import time
-from typing import Any, TypeVar
+from typing import Any
 
 from llmuxd.protocol.address import SocketPath
 from llmuxd.protocol.connect import RETRY_INTERVAL_S, Dialer
 from llmuxd.protocol.exchange import SMALL_REQUEST_BYTES, Call, Exchange, message_limit_call
 from llmuxd.protocol.framing import message_too_large
-
-T = TypeVar("T")
 
 
 class Link:
@@ -34,7 +30,7 @@ class Link:
         self._reader = threading.Thread(target=self._read, name="llmuxd-client", daemon=True)
         self._reader.start()
 
-    def run(self, call: Call[T]) -> T:
+    def run[T](self, call: Call[T]) -> T:
         try:
             with self.start(call):
                 pass

@@ -4,27 +4,18 @@ Each only describes a request. `@operation` makes it return the result on a bloc
 on an asyncio one, for type checkers too.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, Protocol, Unpack, overload
 
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.exchange import Call
 from llmuxd.protocol.shapes import Appended, Choice, Reply
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from llmuxd.protocol.async_link import AsyncLink
-    from llmuxd.protocol.link import Link
-    from llmuxd.protocol.shapes import ChatMessage, ChatOptions, ChooseOptions, GenerateOptions, Hello
-    from llmuxd.protocol.status import Diagnostics, ModelInfo, SessionInfo, Status
-
-P = ParamSpec("P")
-T = TypeVar("T")
+lazy from llmuxd.protocol.async_link import AsyncLink
+lazy from llmuxd.protocol.link import Link
+lazy from llmuxd.protocol.shapes import ChatMessage, ChatOptions, ChooseOptions, GenerateOptions, Hello
+lazy from llmuxd.protocol.status import Diagnostics, ModelInfo, SessionInfo, Status
 
 
 class _Blocking(Protocol):
@@ -35,14 +26,14 @@ class _Asyncio(Protocol):
     _link: AsyncLink
 
 
-class _Operation(Protocol, Generic[P, T]):  # type: ignore[misc]
+class _Operation[**P, T](Protocol):
     @overload
     def __get__(self, instance: _Blocking, owner: type) -> Callable[P, T]: ...
     @overload
     def __get__(self, instance: _Asyncio, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
 
 
-def operation(describe: Callable[Concatenate[Any, P], Call[T]]) -> _Operation[P, T]:
+def operation[**P, T](describe: Callable[Concatenate[Any, P], Call[T]]) -> _Operation[P, T]:
     @functools.wraps(describe)
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         return self._link.run(describe(self, *args, **kwargs))
@@ -72,7 +63,7 @@ def _choice(result: dict[str, Any]) -> Choice:
     return Choice._make(result[field] for field in Choice._fields)
 
 
-def request(method: str, read: Callable[[Any], T] = _as_is, /, **params: Any) -> Call[T]:
+def request[T](method: str, read: Callable[[Any], T] = _as_is, /, **params: Any) -> Call[T]:
     given = {name: value for name, value in params.items() if value is not None}
     return Call(method, given, read, is_turn=method in ("generate", "session.chat", "session.choose"))
 

@@ -2,9 +2,8 @@
 
 from array import array
 from collections.abc import Iterable
-from typing import TypeAlias
 
-Tokens: TypeAlias = "array[int]"
+type Tokens = array[int]
 
 
 def make_tokens(ids: Iterable[int] = ()) -> Tokens:

@@ -4,11 +4,9 @@ import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from llmuxd.daemon.common.origin import Origin, Rank
-
-T = TypeVar("T")
 
 # Sizes are bytes of text to work through.
 _SHORT_BYTES = 8192
@@ -30,14 +28,14 @@ class Worker:
         # Started now, so that the daemon's thread count and memory are settled before it serves.
         self._executor.submit(int)
 
-    def run(self, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+    def run[T](self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Cancelling the result skips work that has not begun."""
         return self._loop.run_in_executor(self._executor, work, *arguments)
 
     def then(self, work: Callable[[], Any], callback: Callable[[Any], None]) -> None:
         """Passes the work's result, or its exception, to `callback` on the loop."""
 
-        def report(done: "Future[Any]") -> None:
+        def report(done: Future[Any]) -> None:
             self._loop.call_soon_threadsafe(functools.partial(callback, done.exception() or done.result()))
 
         self._executor.submit(work).add_done_callback(report)
@@ -70,7 +68,7 @@ class FairWorker:
         self._virtual_time = 0
         self._handed_over = 0
 
-    async def run(self, origin: Origin, size: int, work: Callable[..., T], *arguments: Any) -> T:
+    async def run[T](self, origin: Origin, size: int, work: Callable[..., T], *arguments: Any) -> T:
         cost = size + _OVERHEAD_BYTES
         start = max(self._virtual_time, self._last_tags.get(origin, 0))
         tag = self._last_tags[origin] = start + cost * _divisor(origin.rank)
@@ -102,7 +100,7 @@ class FairWorker:
                 self._handed_over += first.cost
                 self._worker.then(first.work, functools.partial(self._on_done, result, first.cost))
 
-    def _on_done(self, result: "asyncio.Future[Any]", cost: int, outcome: Any) -> None:
+    def _on_done(self, result: asyncio.Future[Any], cost: int, outcome: Any) -> None:
         self._handed_over -= cost
         if not result.cancelled():
             (result.set_exception if isinstance(outcome, BaseException) else result.set_result)(outcome)
@@ -122,7 +120,9 @@ class TextWorkers:
         self._short = FairWorker("text")
         self._long = FairWorker("long-text")
 
-    def run(self, origin: Origin, size: int | None, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+    def run[T](
+        self, origin: Origin, size: int | None, work: Callable[..., T], *arguments: Any
+    ) -> Awaitable[T]:
         """`size` is None for work that may be long whatever its input, such as compiling."""
         size = _UNKNOWN_BYTES if size is None else size
         return (self._short if size <= _SHORT_BYTES else self._long).run(origin, size, work, *arguments)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import Origin
@@ -18,8 +18,6 @@ from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models, Need
 from llmuxd.daemon.storage.history import History, Preamble
 from llmuxd.daemon.storage.transcripts import Settings
-
-T = TypeVar("T")
 
 _NO_TOOL_FORMAT = (
     "the model's chat template has no <tool_call> format; use a model such as Granite or Qwen, "
@@ -39,9 +37,9 @@ class ChatModel:
     prompter: Prompter
     generator: Generator
     chooser: Chooser
-    _source: "ChatModels"
+    _source: ChatModels
 
-    async def run(
+    async def run[T](
         self,
         origin: Origin,
         size: int | None,
@@ -113,7 +111,7 @@ class ChatModels:
             self._parts.setdefault(runtime, await self.run(runtime, need, origin, None, self._build, runtime))
         return ChatModel(runtime, *self._parts[runtime], self)
 
-    async def run(
+    async def run[T](
         self,
         runtime: ModelRuntime,
         need: Need,

@@ -35,7 +35,7 @@ class Session:
         name: str | None,
         settings: Settings,
         charge: Charge,
-        on_idle_timeout: Callable[["Session"], None],
+        on_idle_timeout: Callable[[Session], None],
         opener_pid: int | None = None,
         token_count: int = 0,
     ) -> None:

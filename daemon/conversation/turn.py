@@ -74,7 +74,7 @@ class TurnHost(Protocol):
 
     def announce(self, arriving: bool) -> None: ...
 
-    def leave(self, turn: "Turn", answer: Answer) -> None: ...
+    def leave(self, turn: Turn, answer: Answer) -> None: ...
 
 
 class Turn(Operation):
@@ -82,7 +82,7 @@ class Turn(Operation):
         self,
         caller: Caller,
         delivery: Delivery,
-        work: Callable[["Turn"], Awaitable[Result]],
+        work: Callable[[Turn], Awaitable[Result]],
         session: OperationQueue | None,
         exchange: Exchange | None,
         host: TurnHost,
@@ -105,7 +105,7 @@ class Turn(Operation):
         if delivery.timeout_ms is not None:
             self._deadline = asyncio.get_running_loop().call_later(delivery.timeout_ms / 1000, self._time_out)
 
-    async def _begin(self, work: Callable[["Turn"], Awaitable[Result]]) -> Result:
+    async def _begin(self, work: Callable[[Turn], Awaitable[Result]]) -> Result:
         self._announce(True)
         return await work(self)
 
@@ -146,7 +146,7 @@ class Turn(Operation):
         for job, runtime in self._jobs.items():
             runtime.set_paused(job, paused)
 
-    async def compute(self, runtime: ModelRuntime, job: Job, listener: "JobListener") -> str:
+    async def compute(self, runtime: ModelRuntime, job: Job, listener: JobListener) -> str:
         """Runs a job to its end, and returns "stop" or "length"."""
         job.listener, job.paused, job.arrived = listener, self.caller.congested, self.moments.arrived
         self._jobs[job] = runtime

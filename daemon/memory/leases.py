@@ -1,11 +1,9 @@
 """Works out who must give up what, for one more model to have its lease. No I/O."""
 
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from llmuxd.daemon.memory.plan import Lease
-
-Holder = TypeVar("Holder")
 
 
 class Holding(NamedTuple):
@@ -13,7 +11,7 @@ class Holding(NamedTuple):
     least: Lease  # with the smallest pool that serves its work
 
 
-class Division(Generic[Holder]):
+class Division[Holder]:
     """Models stay together if their smallest pools allow it, and divide what is left equally."""
 
     def __init__(self, room: int, least: Lease, most_tokens: int, others: Mapping[Holder, Holding]) -> None:

@@ -93,10 +93,10 @@ class Lease:
     def total(self) -> int:
         return sum(self.rows.values())
 
-    def with_pool(self, tokens: int) -> "Lease":
+    def with_pool(self, tokens: int) -> Lease:
         return replace(self, pool_tokens=tokens)
 
-    def grown(self, room: int, most_tokens: int) -> "Lease":
+    def grown(self, room: int, most_tokens: int) -> Lease:
         """With the largest pool that fits in `room`, or else as it is."""
         larger = map(self.with_pool, range(most_tokens, self.pool_tokens, -POOL_STEP))
         return next((lease for lease in larger if lease.total <= room), self)
@@ -109,7 +109,7 @@ class MemoryPlan:
     limits: Limits
     leases: tuple[Lease, ...] = ()
 
-    def with_leases(self, *leases: Lease) -> "MemoryPlan":
+    def with_leases(self, *leases: Lease) -> MemoryPlan:
         return replace(self, leases=leases)
 
     @property

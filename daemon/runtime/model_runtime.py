@@ -285,7 +285,7 @@ class ModelRuntime:
             started, read_before = time.monotonic(), self._weights.bytes_read_again
             try:
                 await self._shared.loader.run(self._weights.take_back)
-            except (StartupError, OSError):
+            except StartupError, OSError:
                 return False
             if self._weights.bytes_read_again == read_before:
                 self.take_back_seconds = time.monotonic() - started

@@ -36,7 +36,7 @@ class Waiter:
     need: Need
     rank: Rank
     since: float = field(default_factory=time.monotonic)
-    met: "asyncio.Future[ModelRuntime]" = field(default_factory=asyncio.Future)
+    met: asyncio.Future[ModelRuntime] = field(default_factory=asyncio.Future)
 
 
 class Models:
@@ -143,7 +143,7 @@ class Models:
             self._shared.disk.release(owner)
         self._shared.driver.wake()
 
-    def sleep(self, holder: object | None) -> "asyncio.Future[None]":
+    def sleep(self, holder: object | None) -> asyncio.Future[None]:
         """Done once every model is closed. Turns then wait for as long as there is a holder."""
         if holder is not None:
             self.holders.add(holder)

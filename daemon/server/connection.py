@@ -40,16 +40,16 @@ class Host(Protocol):
     budget: BufferBudget
     dispatcher: Dispatcher
     events: EventLog
-    connections: "dict[Connection, Charge]"
+    connections: dict[Connection, Charge]
     read_buffer: memoryview
     input_queue: InputQueue
     on_departure: Callable[[Caller], None]
 
-    def admit(self, connection: "Connection") -> None: ...
+    def admit(self, connection: Connection) -> None: ...
 
-    def end_probation(self, connection: "Connection", request: codec.Request | None) -> None: ...
+    def end_probation(self, connection: Connection, request: codec.Request | None) -> None: ...
 
-    def forget(self, connection: "Connection") -> None: ...
+    def forget(self, connection: Connection) -> None: ...
 
 
 class Connection(Caller, asyncio.BufferedProtocol):
@@ -287,5 +287,5 @@ class Connection(Caller, asyncio.BufferedProtocol):
             for turn in self._turns():
                 turn.set_paused(congested)
 
-    def _after_timeout(self, callback: "functools.partial[None]") -> asyncio.TimerHandle:
+    def _after_timeout(self, callback: functools.partial[None]) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(self._limits.unread_output_timeout_ms / 1000, callback)

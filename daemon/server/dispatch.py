@@ -77,7 +77,7 @@ class Dispatcher:
                 )
             respond(answer)
 
-        def on_done(operation: Operation, task: "asyncio.Future[Answer]") -> None:
+        def on_done(operation: Operation, task: asyncio.Future[Answer]) -> None:
             self._operations.remove(operation)
             caller.operations.remove(operation)
             finish(task.result())

@@ -48,7 +48,7 @@ class Server:
         self._loop = asyncio.get_running_loop()
 
     async def listen(self, listener: socket.socket) -> asyncio.Server:
-        # Not create_unix_server, which from Python 3.13 would unlink a socket that systemd owns.
+        # Not create_unix_server, which would unlink a socket that systemd owns.
         return await self._loop.create_server(
             lambda: Connection(self), sock=listener, backlog=self.limits.connections
         )

@@ -29,7 +29,7 @@ def _json_map(most_bytes: int) -> p.Check:
                     p.mapping(name, value), ensure_ascii=False, allow_nan=False, separators=(",", ":")
                 ).encode()
             )
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise invalid(name, "must hold only JSON values: no bin, and no NaN or infinity") from None
         if size > most_bytes:
             message = f"{name} is {size} bytes of JSON, over the limit of {most_bytes}"

@@ -42,7 +42,7 @@ class Message:
     role: str
     text: str
     tool_calls: list[dict[str, Any]] | None = None
-    tokens: "Tokens | None" = None  # a reply as the model wrote it; tokenizing its text could give others
+    tokens: Tokens | None = None  # a reply as the model wrote it; tokenizing its text could give others
     size: int = field(init=False)
     weight: int = field(init=False)
 

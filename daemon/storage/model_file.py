@@ -39,12 +39,12 @@ class ModelFile:
     changed_ns: int  # an image may give every file the same time of modification
 
     @classmethod
-    def at(cls, name: str, path: Path) -> "ModelFile":
+    def at(cls, name: str, path: Path) -> ModelFile:
         stats = [shard.stat() for shard in shards(path)]
         modified, changed = max(each.st_mtime_ns for each in stats), max(each.st_ctime_ns for each in stats)
         return cls(name, path, sum(each.st_size for each in stats), modified, changed)
 
-    def current(self) -> "ModelFile | None":
+    def current(self) -> ModelFile | None:
         """What is at its path now."""
         try:
             return ModelFile.at(self.name, self.path)

@@ -59,7 +59,7 @@ class Receipt(NamedTuple):
     turn_id: str | int
     reply: dict[str, Any]
 
-    def cut_to(self, text: str) -> "Receipt":
+    def cut_to(self, text: str) -> Receipt:
         """A retry must not be told to make a call that the history no longer holds."""
         cut = {"text": text, "finish": "aborted", "tool_calls": [], "adjusted": []}
         return Receipt(self.turn_id, self.reply | cut)
@@ -90,7 +90,7 @@ def _settings(text: str) -> Settings:
     try:
         settings = Settings(**json.loads(text))
         return settings if settings.priority in PRIORITIES else Settings()
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return Settings()  # one damaged row must not cost every session
 
 

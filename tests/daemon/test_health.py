@@ -36,7 +36,7 @@ def test_status_reports_a_hung_engine_and_the_watchdog_goes_unfed(start_daemon, 
             try:
                 while manager.recv(4096) != b"WATCHDOG=1":
                     pass
-            except (TimeoutError, BlockingIOError):
+            except TimeoutError, BlockingIOError:
                 return False
             return True
 

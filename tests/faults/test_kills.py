@@ -82,7 +82,8 @@ def test_every_acknowledged_change_survives_kills(start_cramped):
 
     for _ in range(KILLS):
         with daemon.client() as client, ThreadPoolExecutor(WRITERS + 1) as pool:
-            busy = list(map(pool.submit, [w.chat_until_killed for w in writers], check_survivors(client)))
+            chats = [writer.chat_until_killed for writer in writers]
+            busy = list(map(pool.submit, chats, check_survivors(client), strict=False))
             opened = len(ids)
             busy.append(pool.submit(open_and_close_until_killed, client, names, kept, ids))
             try:

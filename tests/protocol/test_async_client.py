@@ -64,7 +64,7 @@ async def test_sessions_open_in_every_usual_way(client, session):
 
 @with_session
 async def test_cancelling_a_task_aborts_its_turn(client, session):
-    with pytest.raises(asyncio.TimeoutError):
+    with pytest.raises(TimeoutError):
         await asyncio.wait_for(session.chat("Go on.", **ENDLESS), 0.2)
     await assert_one_turn_was_aborted(session)
 
@@ -78,7 +78,7 @@ async def test_cancelling_a_reader_aborts_its_turn(client, session):
         while True:
             await anext(stream)
 
-    with pytest.raises(asyncio.TimeoutError):
+    with pytest.raises(TimeoutError):
         await asyncio.wait_for(read(), 0.1)
     await assert_one_turn_was_aborted(session)
 

@@ -3,7 +3,6 @@ import random
 import subprocess
 import sys
 import tracemalloc
-from unittest import mock
 
 import msgpack
 import pytest
@@ -11,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmuxd import Code, LlmuxdError
-from llmuxd.protocol import codec
 from llmuxd.protocol.codec import (
     MAX_VALUES,
     BadRequest,
@@ -52,16 +50,6 @@ def encode(message):
 
 
 def decode(data, piece_bytes=MIB, limit=MIB):
-    """Decodes as Python 3.12 does and as the other versions do, which must agree."""
-    results = []
-    for leaks in (True, False):
-        with mock.patch.object(codec, "INTERNING_LEAKS", leaks):
-            results.append(decode_once(data, piece_bytes, limit))
-    assert repr(results[0]) == repr(results[1])
-    return results[0]
-
-
-def decode_once(data, piece_bytes, limit):
     decoder, decoded = Decoder(limit), []
     for start in range(0, len(data), piece_bytes):
         decoder.feed(data[start : start + piece_bytes])
@@ -246,12 +234,6 @@ def test_the_weight_covers_the_dearest_messages(filler, text_bytes, memory):
     held = memory()[0]
     del message
     assert 4 * text_bytes < held - memory()[0] <= decoder.last_weight <= 6.5 * MIB
-
-
-def test_keys_are_not_interned_where_that_would_leak(monkeypatch):
-    monkeypatch.setattr(codec, "INTERNING_LEAKS", True)
-    [request] = decode_once(encode_request(1, "m", {"session": 1}), MIB, MIB)
-    assert next(iter(request.params)) is not sys.intern("session")
 
 
 def test_the_buffer_is_given_back(memory):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from llmuxd.tools.engine_source import cache_directory
 
-PACKAGES = {"armhf": "python3", "arm64": "python3,busybox,systemd,udev,linux-image-cloud-arm64"}
+PYTHON = "python3.15"
+PACKAGES = {"armhf": PYTHON, "arm64": f"{PYTHON},busybox,systemd,libacl1,libseccomp2,udev"}
 APPS = {"camera": 1001, "voice": 1002, "outsider": 1003}
 
 # Runs each base64 line that arrives on the second UART as a script, and answers "STATUS BASE64-OUTPUT".
@@ -45,26 +46,41 @@ FILES = {
 }
 
 
-def debian_root(architecture):
-    root = cache_directory() / "roots" / f"bookworm-{architecture}"
+def _extracted(suite, architecture, packages):
+    root = cache_directory() / "roots" / f"{suite}-{architecture}"
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
             options = ["--mode=root", "--skip=check/qemu", "--variant=extract", f"--arch={architecture}"]
+            # mmdebstrap ignores the host's apt settings, and a host whose mirror is a snapshot has this one.
+            setting = subprocess.check_output(["apt-config", "dump", "Acquire::Check-Valid-Until"], text=True)
+            options += [f"--aptopt={line}" for line in setting.splitlines()]
             staged = Path(scratch, "root")
-            command = ["mmdebstrap", *options, f"--include={PACKAGES[architecture]}", "bookworm", staged]
-            subprocess.run(command, check=True)
+            subprocess.run(["mmdebstrap", *options, f"--include={packages}", suite, staged], check=True)
             staged.rename(root)
     return root
+
+
+def debian_root(architecture):
+    root = _extracted("forky", architecture, PACKAGES[architecture])
+    links = {"bin": "usr/bin", "sbin": "usr/sbin", "lib": "usr/lib", "usr/bin/python3": PYTHON}
+    for name, target in links.items():
+        if not (root / name).is_symlink():
+            (root / name).symlink_to(target)
+    return root
+
+
+def debian_kernel():
+    """Linux 6.1, since vendors' kernels are years older than the programs on them."""
+    (kernel,) = _extracted("bookworm", "arm64", "linux-image-cloud-arm64").glob("boot/vmlinuz-*")
+    return kernel
 
 
 def write_disk_image(image, data):
     """A bootable aarch64 disk with no pip and no compiler. `data` names the files to put in its /data."""
     with tempfile.TemporaryDirectory(dir=image.parent) as scratch:
         tree = Path(scratch, "root")
-        shutil.copytree(
-            debian_root("arm64"), tree, symlinks=True, ignore=shutil.ignore_patterns("boot", "dev")
-        )
+        shutil.copytree(debian_root("arm64"), tree, symlinks=True, ignore=shutil.ignore_patterns("dev"))
         for name in ("busybox", "data", "dev", "opt", "proc", "root", "run", "sys", "etc/systemd/system"):
             (tree / name).mkdir(parents=True, exist_ok=True)
         for applet in subprocess.check_output(["busybox", "--list"], text=True).split():

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import textwrap
 
-from support.arm_root import debian_root
+from support.arm_root import debian_kernel
 
 # Emulation is slow, and the host may be busy. This only guards against a hang.
 PATIENCE_S = 1200
@@ -30,13 +30,12 @@ class EmulatedBoard:
         self.console_log = image.with_suffix(".log")
 
     def power_on(self):
-        (kernel,) = debian_root("arm64").glob("boot/vmlinuz-*")
         (self.uart, near_uart), (agent, near_agent) = socket.socketpair(), socket.socketpair()
         ports = [near_uart.fileno(), near_agent.fileno()]
         # QEMU 7.2 has no Cortex-A55. The A76 has the same dot-product and FP16 instructions.
         command = f"""
             qemu-system-aarch64 -M virt -cpu cortex-a76 -m 512 -smp 2 -nic none -display none -monitor none
-            -kernel '{kernel}' -append '{self._kernel_arguments}'
+            -kernel '{debian_kernel()}' -append '{self._kernel_arguments}'
             -drive 'file={self.image},format=raw,if=none,id=disk' -device nvme,drive=disk,serial=board
             -serial 'file:{self.console_log}'
             -chardev socket,id=uart,fd={ports[0]} -chardev socket,id=agent,fd={ports[1]}

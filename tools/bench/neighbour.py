@@ -124,7 +124,7 @@ def _cpu_use(daemon: OwnDaemon, title: str, scale: float, goes_on: Callable[[], 
     def percent(first: tuple[float, float], last: tuple[float, float]) -> float:
         return 100 * (last[1] - first[1]) / (last[0] - first[0])
 
-    stretches = list(map(percent, samples, samples[_CPU_SAMPLES:]))
+    stretches = list(map(percent, samples, samples[_CPU_SAMPLES:], strict=False))
     return {
         f"{title}: CPU, %": percent(samples[0], samples[-1]),
         f"{title}: CPU in the first {3 * scale:g} s after idleness, %": stretches[0],

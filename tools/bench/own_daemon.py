@@ -1,7 +1,5 @@
 """llmuxd as a contender: a daemon of the benchmark's own, driven through the Python client."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 import tempfile

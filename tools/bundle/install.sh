@@ -7,15 +7,15 @@ bundle=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-python3}
 
 if ! command -v "$python" >/dev/null; then
-	echo "install.sh: $python was not found; llmuxd needs Python 3.10 or later" >&2
+	echo "install.sh: $python was not found; llmuxd needs Python 3.15 or later" >&2
 	exit 1
 fi
 
 # Buildroot and Yocto leave parts of the standard library out, so this imports nothing that it has not checked.
 exec "$python" -I -c '
 import sys
-if sys.version_info < (3, 10):
-    sys.exit("install.sh: llmuxd needs Python 3.10 or later, and this is " + sys.version.split()[0])
+if sys.version_info < (3, 15):
+    sys.exit("install.sh: llmuxd needs Python 3.15 or later, and this is " + sys.version.split()[0])
 bundle = sys.argv.pop(1)
 missing = []
 for module in open(bundle + "/python-modules.txt").read().split():

@@ -76,7 +76,7 @@ class Program:
         self._path_file = root / Path(sysconfig.get_path("purelib")).relative_to("/") / "llmuxd.pth"
 
     @classmethod
-    def installed(cls, root: Path) -> "Program | None":
+    def installed(cls, root: Path) -> Program | None:
         command = root / "usr/bin/llmuxd"
         if command.is_symlink() and command.readlink().match("bundle/bin/llmuxd"):
             return cls(command.readlink().parents[2], root)

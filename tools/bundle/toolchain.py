@@ -18,7 +18,7 @@ class Toolchain:
     triplet: str
 
     @classmethod
-    def find(cls, prefix: str, target: Target) -> "Toolchain":
+    def find(cls, prefix: str, target: Target) -> Toolchain:
         """`prefix` is what comes before `gcc`, with or without a directory and the last dash."""
         prefix = os.path.expanduser(prefix).removesuffix("gcc").removesuffix("-") + "-"
         paths = []

@@ -28,7 +28,7 @@ class Account(NamedTuple):
     groups: set[int]
 
     @classmethod
-    def of(cls, uid: int, pid: int | None = None) -> "Account":
+    def of(cls, uid: int, pid: int | None = None) -> Account:
         # What systemd's SupplementaryGroups= adds shows only in the running process.
         listed = re.search(r"^Groups:(.*)", read_text(Path(f"/proc/{pid}/status")), re.MULTILINE)
         groups = set(map(int, listed[1].split() if listed else ()))

@@ -91,7 +91,7 @@ class ReplyPrinter:
             self._mid_line = not piece.endswith("\n")
             print_model_text(piece)
 
-    def __enter__(self) -> "ReplyPrinter":
+    def __enter__(self) -> ReplyPrinter:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -41,7 +41,7 @@ class Bodies:
                 raise Failure(408, "timeout", f"the body did not arrive within {BODY_TIMEOUT_S} s")
             receiving.result()
             return body.copy()
-        except (web.RequestPayloadError, ConnectionError):
+        except web.RequestPayloadError, ConnectionError:
             raise Failure(400, "invalid_request", "the body does not match its length or encoding") from None
         finally:
             # Cleared here, since a traceback can keep these frames until the next garbage collection.

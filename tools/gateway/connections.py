@@ -54,7 +54,7 @@ class Connection(asyncio.BufferedProtocol):
         self._write_deadline: asyncio.TimerHandle | None = None
 
     @staticmethod
-    def of(request: web.Request) -> "Connection":
+    def of(request: web.Request) -> Connection:
         if request.transport is None:
             raise asyncio.CancelledError  # as aiohttp ends the handler of a caller that has left
         return cast(Connection, request.transport.get_protocol())

@@ -3,6 +3,7 @@
 import logging
 import time
 import traceback
+from typing import TextIO
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -13,7 +14,7 @@ _MAX_FRAMES = 8
 _CALLERS_FAULTS = (HttpProcessingError, web.RequestPayloadError, ConnectionError)
 
 
-class QuietHandler(logging.StreamHandler):  # type: ignore[type-arg]  # not subscriptable in Python 3.10
+class QuietHandler(logging.StreamHandler[TextIO]):
     """Writes at most one record a minute, and counts the rest."""
 
     def __init__(self) -> None:

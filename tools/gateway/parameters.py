@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from llmuxd.tools.gateway.failures import Failure, invalid
-
-T = TypeVar("T")
 
 # The daemon takes these as they are, and checks their values.
 PASSED_ON = {"temperature", "top_p", "top_k", "min_p", "seed", "grammar", "priority", "timeout_ms"}
@@ -104,7 +102,7 @@ def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def typed(value: Any, kind: type[T], param: str) -> T:
+def typed[T](value: Any, kind: type[T], param: str) -> T:
     if not isinstance(value, kind):
         raise invalid(param, f"must be {_TYPE_NAMES[kind]}")
     return value

@@ -82,7 +82,7 @@ def _show_schema(messages: list[Message], schema: dict[str, Any], description: A
         schema = {"description": typed(description, str, f"{where}.description")} | schema
     try:
         add_instruction(messages, schema_instruction(schema))
-    except (UnicodeError, RecursionError):
+    except UnicodeError, RecursionError:
         raise invalid(where, "holds a lone surrogate, or nests too deeply") from None
 
 

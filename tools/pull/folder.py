@@ -27,7 +27,7 @@ class Folder:
         self._paths: dict[str, Path] = {}
 
     @classmethod
-    def local(cls, directory: Path) -> "Folder":
+    def local(cls, directory: Path) -> Folder:
         return cls(str(directory), os.listdir(directory), directory.joinpath)
 
     def __contains__(self, name: str) -> bool:

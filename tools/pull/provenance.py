@@ -32,5 +32,5 @@ def read_provenance(model: Path) -> Provenance | None:
     llama.llama_model_free(handle)
     try:
         return Provenance(**json.loads(value.value))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None

@@ -1,13 +1,13 @@
 """Chooses a quantisation, from an estimate of the memory that the daemon would need for the model."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from llmuxd.board.memory import default_budget
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.ctl.exit_codes import bad_input
 
-if TYPE_CHECKING:  # `pull --help` must work without the extra
-    from llmuxd.tools.pull.architecture import Architecture
+# `pull --help` must work without the extra.
+lazy from llmuxd.tools.pull.architecture import Architecture
 
 
 class _Bits(NamedTuple):
@@ -33,7 +33,7 @@ _BYTES_PER_VOCABULARY_TOKEN = 380
 _USEFUL_POOL_TOKENS = 1024
 
 
-def weight_bytes(model: "Architecture", quantisation: str) -> int:
+def weight_bytes(model: Architecture, quantisation: str) -> int:
     bits = QUANTISATIONS[quantisation]
     if model.width % 256:
         bits = bits._replace(layers=bits.ragged_layers, output=max(bits.output, 8.5))
@@ -41,13 +41,13 @@ def weight_bytes(model: "Architecture", quantisation: str) -> int:
     return int(model.layer_parameters * bits.layers + model.vocab_size * model.width * embedding_bits) // 8
 
 
-def least_memory_bytes(model: "Architecture", quantisation: str) -> int:
+def least_memory_bytes(model: Architecture, quantisation: str) -> int:
     kv_bits = _USEFUL_POOL_TOKENS * 2 * model.layers * model.kv_heads * model.head_size * 8.5
     program_bytes = _PROGRAM_BYTES + _BYTES_PER_VOCABULARY_TOKEN * model.vocab_size
     return program_bytes + weight_bytes(model, quantisation) + int(kv_bits) // 8
 
 
-def choose_quantisation(model: "Architecture", budget_bytes: int | None) -> str:
+def choose_quantisation(model: Architecture, budget_bytes: int | None) -> str:
     if budget_bytes is None:
         # This is probably a PC converting for a board. Small models lose much at 4 bits: never by default.
         has_room = least_memory_bytes(model, "Q8_0") <= min(_BOARD_BUDGET, default_budget())

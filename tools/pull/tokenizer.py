@@ -38,7 +38,7 @@ class Tokenizer:
     chat_template: str
     notes: list[str]  # where the daemon will differ from transformers
 
-    def cut(self, common_tokens: int) -> "Tokenizer":
+    def cut(self, common_tokens: int) -> Tokenizer:
         """Drops most ASCII tokens past the first so many, which BPE numbers from the most frequent down.
 
         The bytes come first and stay, so any text can still be spelled. So do the few tokens that are not

@@ -220,7 +220,7 @@ class App:
         link.may_be_lost = True
         link.transport.pause_reading()
         flood = [link.call("session.list", (Code.BUSY,)) for _ in range(_FLOOD_REQUESTS)]
-        with contextlib.suppress(asyncio.TimeoutError):
+        with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._stop.wait(), STALL_SECONDS * self._script.choice((0.1, 0.3, 2.5)))
         link.transport.resume_reading()
         await asyncio.gather(turn, *flood)

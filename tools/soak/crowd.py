@@ -20,7 +20,7 @@ from llmuxd.tools.soak.link import Fault, Tally
 @contextlib.asynccontextmanager
 async def crowd(
     socket: Path, tally: Tally, seed: int, kinds: Sequence[str]
-) -> AsyncIterator["asyncio.Future[list[str]]"]:
+) -> AsyncIterator[asyncio.Future[list[str]]]:
     """Gives a future of what each process holds, which is done once all are full."""
     pipe = asyncio.subprocess.PIPE
     program = await asyncio.create_subprocess_exec(

@@ -32,7 +32,7 @@ class GreedyApp:
         self._on_full = on_full
         self._names = (f"{os.getpid()}/{number}" for number in itertools.count())
 
-    async def run(self, kind: "Kind") -> None:
+    async def run(self, kind: Kind) -> None:
         """Returns only if it is of a kind that leaves. What the daemon takes away, it asks for again."""
         while True:
             self._link = await self._connect()

@@ -6,14 +6,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import msgpack
 
 from llmuxd.protocol.codec import NOTIFICATION, RESPONSE, encode_request
 from llmuxd.protocol.errors import Code
-
-T = TypeVar("T")
 
 # What a turn may end in although nothing is wrong.
 _TURN_ERRORS = (Code.BUSY, Code.TIMEOUT, Code.CONTEXT_OVERFLOW)
@@ -42,7 +40,7 @@ class Tally:
     actions: Counter[str] = field(default_factory=Counter)
 
 
-async def until_fault(work: Callable[[Tally], Awaitable[T]]) -> T:
+async def until_fault[T](work: Callable[[Tally], Awaitable[T]]) -> T:
     """Gives `work` a tally, and raises the first fault that is reported to it."""
     faults: list[Exception] = []
 
@@ -95,7 +93,7 @@ class Link(asyncio.Protocol):
         self.lost = asyncio.Event()
 
     @classmethod
-    async def open(cls, socket: Path, tally: Tally) -> "Link":
+    async def open(cls, socket: Path, tally: Tally) -> Link:
         return (await asyncio.get_running_loop().create_unix_connection(lambda: cls(tally), str(socket)))[1]
 
     def call(self, method: str, allowed: tuple[str, ...] = (), /, **params: Any) -> Call:

@@ -105,7 +105,7 @@ class Run:
         except Exception as error:
             self._tally.on_fault(error)
 
-    async def _watch(self, apps: list["asyncio.Task[None]"]) -> None:
+    async def _watch(self, apps: list[asyncio.Task[None]]) -> None:
         tally, lines = self._tally, 0
         while not all(app.done() for app in apps):
             await asyncio.sleep(POLL_SECONDS)

@@ -76,7 +76,7 @@ async def try_urgency(trial: Trial, seconds: float) -> list[Check]:
 
 
 async def _wait_at_most(event: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(asyncio.TimeoutError):
+    with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(event.wait(), seconds)
 
 

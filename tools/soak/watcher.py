@@ -3,12 +3,9 @@
 import asyncio
 import time
 from collections.abc import Awaitable
-from typing import TypeVar
 
 from llmuxd.protocol.status import Status
 from llmuxd.tools.soak.link import Link, require
-
-T = TypeVar("T")
 
 POLL_SECONDS = 0.25
 _QUICK_POLL_SECONDS = 0.03
@@ -55,7 +52,7 @@ class Watcher:
         require(now - self._worked_at < _HANG_SECONDS, "every request to be answered", held(status), status)
         return status
 
-    async def wait(self, awaitable: Awaitable[T]) -> T:
+    async def wait[T](self, awaitable: Awaitable[T]) -> T:
         """Waits for as long as the daemon is at work."""
         waited = asyncio.ensure_future(awaitable)
         try:

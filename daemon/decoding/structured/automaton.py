@@ -22,7 +22,7 @@ _Rest = tuple[tuple[Node, int], ...]
 class _Thread(NamedTuple):
     rest: _Rest
     # The look-aheads that are still open: whether each must match, and how far it has got.
-    guards: frozenset[tuple[bool, "_Place"]] = frozenset()
+    guards: frozenset[tuple[bool, _Place]] = frozenset()
 
 
 _Place = frozenset[_Thread]

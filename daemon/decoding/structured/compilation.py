@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 from llmuxd.protocol.errors import Code, LlmuxdError
 
@@ -13,9 +13,6 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 MAX_WORK = 100_000
 # Parsers recurse once for each bracket, so no setting may take them near the interpreter's limit.
 MAX_NESTING = 64
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 class UnenforceableError(LlmuxdError):
@@ -53,15 +50,15 @@ def spend(work: int) -> None:
         raise too_large("the schema or grammar is too complex to compile", MAX_WORK)
 
 
-def shared(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def shared[**Arguments, Result](build: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like functools.cache, but it forgets when the compilation ends."""
 
     @functools.wraps(build)
-    def lookup(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def lookup(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         built, key = current().built, (build, args, *kwargs.items())
         if key not in built:
             built[key] = build(*args, **kwargs)
-        return cast(_Result, built[key])
+        return cast(Result, built[key])
 
     return lookup
 
@@ -74,7 +71,7 @@ def too_large(message: str, limit: int) -> LlmuxdError:
     return LlmuxdError(Code.TOO_LARGE, message, limit=limit)
 
 
-def unenforceable(keyword: str, reason: str = "") -> "UnenforceableError":
+def unenforceable(keyword: str, reason: str = "") -> UnenforceableError:
     message = f"the schema keyword {quoted(keyword)} cannot be enforced {reason}"
     error = UnenforceableError(Code.INVALID_REQUEST, message.rstrip(), keyword=keyword)
     error.reason = reason

@@ -73,14 +73,14 @@ class _Collection(NamedTuple):
     tokens: tuple[Hashable, ...] = ()
     depth: int = 0
 
-    def with_token(self, text: bytes, token: Hashable) -> "_Collection":
+    def with_token(self, text: bytes, token: Hashable) -> _Collection:
         if self.text is None:
             return self
         count = self.tokens.count(token)
         rivals = tuple(rival for rival in self.rivals if rival.tokens.count(token) > count)
         return self._replace(rivals=rivals, text=self.text + text, tokens=(*self.tokens, token))
 
-    def with_punctuation(self, byte: int) -> "_Collection | None":
+    def with_punctuation(self, byte: int) -> _Collection | None:
         """None if it ends an item that came before. The depth is -1 once the collection has closed."""
         depth, mark = self.depth + (byte in b"[{") - (byte in b"]}"), bytes([byte])
         if depth > self.depth:
@@ -118,10 +118,10 @@ class Reading(NamedTuple):
         *outer, innermost = self.collections
         return not self.token and innermost.text == b"" and not any(each.rivals for each in outer)
 
-    def opened(self, bracket: int) -> "Reading":
+    def opened(self, bracket: int) -> Reading:
         return Reading((*self.collections, _Collection(is_object=bracket == ord("{"))))
 
-    def extended(self, data: bytes) -> "Reading":
+    def extended(self, data: bytes) -> Reading:
         """After more of a string, which `data` does not end."""
         token = self.token + data
         if not self.num_rivals or (prefix := _usual_spelling(token)) is None:
@@ -132,7 +132,7 @@ class Reading(NamedTuple):
         )
         return Reading(tuple(collections), token)
 
-    def after(self, byte: int) -> "Reading | None":
+    def after(self, byte: int) -> Reading | None:
         """None if the byte ends an item that came before."""
         token, collections = self.token, self.collections
         if self.in_string:

@@ -46,7 +46,7 @@ class _Outline(NamedTuple):
     required: dict[str, None]
     tags: dict[str, set[Hashable]]
 
-    def has_other_tag(self, other: "_Outline") -> bool:
+    def has_other_tag(self, other: _Outline) -> bool:
         return any(
             name in other.tags and values.isdisjoint(other.tags[name]) for name, values in self.tags.items()
         )

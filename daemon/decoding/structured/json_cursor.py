@@ -82,10 +82,10 @@ class Cursor(NamedTuple):
         """What the number being read becomes if it ends here."""
         return nearest_numeral(self.state, self.held)
 
-    def past_number(self) -> "Cursor":
+    def past_number(self) -> Cursor:
         return Cursor(self.state.walk(self.numeral())[0], Mode.BETWEEN, b"", NUMBER, self.nesting)
 
-    def walk(self, data: bytes) -> "tuple[Cursor, int]":
+    def walk(self, data: bytes) -> tuple[Cursor, int]:
         """Follows `data` as far as it is allowed: the position reached, and after how many bytes."""
         if self.mode is Mode.STRING and QUOTE not in data and BACKSLASH not in data:
             state, num_matched = self.state.walk(data)
@@ -97,7 +97,7 @@ class Cursor(NamedTuple):
             cursor = following
         return cursor, len(data)
 
-    def step(self, byte: int) -> "Cursor | None":
+    def step(self, byte: int) -> Cursor | None:
         state, mode, held, last, nesting = self
         text = bytes((byte,))
         if mode is Mode.NUMBER:
@@ -125,7 +125,7 @@ class Cursor(NamedTuple):
             return bool(_OPENING.fullmatch(run))
         return run[-1] in _WHITE_SPACE and len(run) <= _MOST_SPACE and run.count(b"\n") <= _MOST_LINE_BREAKS
 
-    def _past(self, state: State, byte: int, text: bytes) -> "Cursor":
+    def _past(self, state: State, byte: int, text: bytes) -> Cursor:
         """The position after a byte that the grammar has accepted."""
         _, mode, held, last, nesting = self
         if mode is Mode.PROSE:

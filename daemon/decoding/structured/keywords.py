@@ -61,7 +61,7 @@ class Part(dict[str, Any]):
         self.source = source
         self.cause = cause
 
-    def derive(self, cause: str, /, **keywords: Any) -> "Part":
+    def derive(self, cause: str, /, **keywords: Any) -> Part:
         return Part(keywords, self.source, self.cause or cause)
 
     def constrains(self) -> bool:

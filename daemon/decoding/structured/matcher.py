@@ -62,10 +62,10 @@ class Grammar:
         self._states: dict[tuple[_Stack, ...], State] = {}
 
     @property
-    def start(self) -> "State":
+    def start(self) -> State:
         return self.state_from(((0,),))
 
-    def state_from(self, stacks: tuple[_Stack, ...]) -> "State":
+    def state_from(self, stacks: tuple[_Stack, ...]) -> State:
         state = self._states.get(stacks)
         if state is None:
             waiting, can_end = self._run_to_bytes(stacks)
@@ -181,12 +181,12 @@ class State:
             else:
                 self.next_bytes |= masks[code[stack[-1] + 1]]
 
-    def advance(self, data: bytes) -> "State | None":
+    def advance(self, data: bytes) -> State | None:
         """The state after `data`, or None if the grammar does not allow it."""
         state, num_matched = self.walk(data)
         return state if num_matched == len(data) else None
 
-    def walk(self, data: bytes) -> "tuple[State, int]":
+    def walk(self, data: bytes) -> tuple[State, int]:
         """Follows `data` as far as it is allowed: the state reached, and after how many bytes."""
         state, work_before = self, self.grammar.work
         for position, byte in enumerate(data):
@@ -247,7 +247,7 @@ class State:
         _, num_whole = codecs.utf_8_decode(text, "ignore", False)
         return bytes(text[:num_whole])
 
-    def _build_successor(self, byte: int) -> "State":
+    def _build_successor(self, byte: int) -> State:
         successor = self.grammar.state_from(tuple(self.grammar.move(self._stacks, byte)))
         if byte in b"[{" and any(self._opens_distinct(stack, byte) for stack in self._stacks):
             successor = _DistinctState(successor, Reading().opened(byte))

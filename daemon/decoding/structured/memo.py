@@ -1,10 +1,7 @@
 """One bound on everything that matching remembers."""
 
 import threading
-from typing import Any, TypeVar
-
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
+from typing import Any
 
 # What a dict grows by for its first entry and, on average, for each one.
 _TABLE_BYTES = 176
@@ -24,7 +21,7 @@ class Memo:
         self._tables: list[dict[Any, Any]] = []
         self._lock = threading.RLock()
 
-    def store(self, table: dict[_Key, _Value], key: _Key, value: _Value, num_bytes: int = 0) -> None:
+    def store[Key, Value](self, table: dict[Key, Value], key: Key, value: Value, num_bytes: int = 0) -> None:
         if num_bytes > self.max_bytes // 4:
             return
         with self._lock:

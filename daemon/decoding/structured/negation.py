@@ -54,7 +54,7 @@ class _Ways:
 
     @staticmethod
     @shared
-    def of(rival: Part, holder: Part, cause: str) -> "_Ways":
+    def of(rival: Part, holder: Part, cause: str) -> _Ways:
         return _Ways(rival, holder, cause)
 
     @shared

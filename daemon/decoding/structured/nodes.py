@@ -17,7 +17,7 @@ class Node:
 
     __slots__ = ("parts",)
 
-    def __init__(self, *parts: "Node") -> None:
+    def __init__(self, *parts: Node) -> None:
         spend(_NODE_WORK + len(parts) // 2)
         self.parts = parts
 

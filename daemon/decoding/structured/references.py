@@ -14,7 +14,7 @@ _MAX_URI_LENGTH = 512
 
 
 class _Place(NamedTuple):
-    parent: "_Place | None"
+    parent: _Place | None
     step: str
     base: str
 

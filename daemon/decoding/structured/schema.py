@@ -152,7 +152,7 @@ class _SchemaCompiler:
         containers = [value for value in values if isinstance(value, dict | list)]
         shapes = (Conjunction([*schema.parts, shape_of(value, schema.parts[0])]) for value in containers)
         scalars = (literal(value) for value in values if not isinstance(value, dict | list))
-        return [choice(scalars), *map(self._typed, map(type_of, containers), shapes)]
+        return [choice(scalars), *map(self._typed, map(type_of, containers), shapes, strict=False)]
 
     def _typed(self, name: str, schema: Conjunction) -> Node:
         if name == "object":

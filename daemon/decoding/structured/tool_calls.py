@@ -102,7 +102,7 @@ def parse_calls(text: str) -> list[dict[str, Any]]:
     while start := _CALL_START.search(text, position):
         try:
             call, position = decoder.raw_decode(text, start.end())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             break
         is_call = isinstance(call, dict) and isinstance(call.get("name"), str)
         if not (is_call and isinstance(call.get("arguments"), dict) and _CALL_END.match(text, position)):

@@ -143,7 +143,7 @@ class Context:
             return StepResult(Outcome.INTERRUPTED)
         if status:
             return StepResult(Outcome.FAILED, reason=f"llama_decode returned {status}")
-        return StepResult(Outcome.COMPUTED, list(map(_pick, feeds, rows)), seconds)
+        return StepResult(Outcome.COMPUTED, list(map(_pick, feeds, rows, strict=False)), seconds)
 
     def _cut(self, sequence: int, length: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, length, -1)

@@ -5,7 +5,7 @@ shelter the blocks of those who hold little.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from llmuxd.daemon.memory.shares import Shares, default_reserve
 from llmuxd.daemon.runtime.kv.owners import Payer
@@ -13,9 +13,6 @@ from llmuxd.daemon.runtime.kv.owners import Payer
 
 class _Charged(Protocol):
     payer: Payer
-
-
-Block = TypeVar("Block", bound=_Charged)
 
 
 class DiskShares:
@@ -27,7 +24,7 @@ class DiskShares:
         self._shares.add(payer.client, blocks)
         self._interactive_blocks += blocks * payer.interactive
 
-    def victim(self, oldest_first: Callable[[], Iterator[Block]]) -> Block | None:
+    def victim[Block: _Charged](self, oldest_first: Callable[[], Iterator[Block]]) -> Block | None:
         """The oldest block that is not sheltered. Shelter narrows until it covers at most half the tier."""
         used, held = self._shares.used, self._shares.held
         reserve = default_reserve(used)

@@ -51,7 +51,7 @@ class Job:
     watched: bool = True  # each token is streamed, or may complete a stop string
     paused: bool = False  # its reader has stalled
     history_length: int = 0  # for a job that is not kept: how many tokens the owner's history holds already
-    after: "Job | None" = None  # it starts once that job has computed their common prefix
+    after: Job | None = None  # it starts once that job has computed their common prefix
     # When the picker is done, the job goes back to so many tokens, adds these, and asks it again.
     branches: deque[tuple[int, Tokens]] | None = None
 

@@ -25,7 +25,7 @@ from pydantic import (
 from support.schemas import accepts, new_cache, random_text, spelled
 
 
-class Room(str, enum.Enum):
+class Room(enum.StrEnum):
     KITCHEN = "kitchen"
     LIVING = "客厅"
 
@@ -48,7 +48,7 @@ class Plan(BaseModel):
     name: str = Field(min_length=1, max_length=12, pattern=r"^[a-z][a-z ]*$")
     step: Annotated[Light | Heat, Field(discriminator="kind")]
     confidence: float = Field(ge=0, le=1)
-    then: "Plan | None" = None
+    then: Plan | None = None
 
 
 class Open(BaseModel):
