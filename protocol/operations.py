@@ -7,15 +7,17 @@ on an asyncio one, for type checkers too.
 import functools
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Concatenate, Protocol, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Unpack, overload
 
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.exchange import Call
 from llmuxd.protocol.shapes import Appended, Choice, Reply
-lazy from llmuxd.protocol.async_link import AsyncLink
-lazy from llmuxd.protocol.link import Link
 lazy from llmuxd.protocol.shapes import ChatMessage, ChatOptions, ChooseOptions, GenerateOptions, Hello
 lazy from llmuxd.protocol.status import Diagnostics, ModelInfo, SessionInfo, Status
+
+if TYPE_CHECKING:  # a Protocol would resolve lazy imports, and a blocking client would pay for asyncio
+    from llmuxd.protocol.async_link import AsyncLink
+    from llmuxd.protocol.link import Link
 
 
 class _Blocking(Protocol):

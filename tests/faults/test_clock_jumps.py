@@ -25,6 +25,9 @@ class WallClock:
             "FAKETIME_TIMESTAMP_FILE": str(path),
             "FAKETIME_NO_CACHE": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "NO_FAKE_STAT": "1",  # a real step leaves files' times as they are
+            # Or it shifts the deadlines of waits for the GIL, which are monotonic.
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",
         }
         self.shift(0)
 

@@ -47,5 +47,5 @@ def test_memory_that_is_offered_to_the_kernel_is_not_counted_as_held():
         for _ in range(64):
             memory.write(b"x" * MIB)
         held = Process.unreclaimable_bytes(this_process)
-        memory.madvise(mmap.MADV_FREE)
+        memory.madvise(8)  # MADV_FREE, which not every build of Python names
         assert held - Process.unreclaimable_bytes(this_process) == pytest.approx(64 * MIB, abs=4 * MIB)

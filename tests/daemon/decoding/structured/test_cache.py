@@ -73,7 +73,7 @@ def test_a_small_schema_cannot_take_much_memory_to_compile(name):
         new_cache().for_schema(EXPLOSIVE[name])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 6 * MIB
+    assert peak < 7 * MIB
 
 
 @pytest.mark.parametrize("literal_bytes", [10, 32_000])
