@@ -29,7 +29,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
     # The standard library loads these if it can. They are never used here, and take 200 tokens' worth of KV.
-    for name in ("ssl", "_hashlib", "bz2", "lzma", "_pickle"):
+    for name in ("ssl", "_hashlib", "bz2", "lzma", "compression", "_pickle", "_interpreters"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # Engine threads spin for each other hundreds of times a token. With OpenMP's long default, one busy
     # neighbour on their cores slows replies a hundredfold.

@@ -1,7 +1,9 @@
 """How the process takes memory from the system."""
 
+import contextlib
 import ctypes
 import mmap
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +14,10 @@ _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 _HUGE_PAGE = 2 * MIB
 _LARGE_BYTES = 16 * MIB
+# In smaps, a read-only part of one of the engine's libraries that the loader has not written to.
+_ENGINE_CODE = re.compile(
+    rb"^(\w+)-(\w+) r-.p .*/lib(?:llama|ggml|stdc\+\+)[^/\n]*\n(?:[A-Z].*\n)*?Anonymous: +0 kB", re.MULTILINE
+)
 _libc = ctypes.CDLL(None)
 
 
@@ -25,6 +31,13 @@ def use_one_lean_heap() -> None:
 def return_free_pages() -> None:
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def unmap_engine_code() -> None:
+    """It stays in the page cache, where the kernel spares it for as long as it is mapped."""
+    with contextlib.suppress(OSError):
+        for start, end in _ENGINE_CODE.findall(Path("/proc/self/smaps").read_bytes()):
+            advise(int(start, 16), int(end, 16) - int(start, 16), mmap.MADV_DONTNEED)
 
 
 def whole_pages(size: int) -> int:

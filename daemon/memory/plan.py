@@ -23,7 +23,7 @@ GRAMMAR_CACHE_BYTES = 2 * MIB
 BLANK_HISTORIES = 8
 BLANK_HISTORY_BYTES = 24 * KIB
 # Thread stacks, the engine's graph and scratch space, tokenizer caches, SQLite, and slack for the allocator.
-_WORKING_BYTES = 7 * MIB
+_WORKING_BYTES = 3 * MIB
 _DECODED_GROWTH = 4  # one emoji makes Python hold every character of a text in four bytes
 _INDEX_BLOCK_BYTES = 600
 _SAMPLER_TOKEN_BYTES = 28  # the candidate array and the token index

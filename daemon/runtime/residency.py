@@ -7,6 +7,7 @@ import time
 
 from llmuxd.board.headroom import Headroom
 from llmuxd.daemon.common.events import EventLog
+from llmuxd.daemon.memory.allocator import unmap_engine_code
 from llmuxd.daemon.runtime.model_loader import ModelLoader
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models
@@ -131,6 +132,7 @@ class Residency:
             self._events.add("woke")
         elif cause and not (is_awake or self._cause):
             self._cause, self._sleeps = cause, self._sleeps + 1
+            unmap_engine_code()
             self._events.add("slept", cause == "memory", cause=cause)
             if cause == "memory":
                 log.warning("memory is scarce, so every model was unloaded")

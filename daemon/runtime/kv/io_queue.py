@@ -1,7 +1,6 @@
 """The work given to one storage thread, timed, so that policies know what waiting for it would cost."""
 
 import math
-import statistics
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +55,8 @@ class IoQueue:
         """What a block has lately taken, or 0 if that is not known."""
         if self._clock() - self._sampled_at > self._sample_lifetime:
             self._samples.clear()
-        return statistics.median(self._samples) if len(self._samples) >= _LEAST_SAMPLES else 0.0
+        samples = sorted(self._samples)  # `statistics` is a large import
+        return samples[len(samples) // 2] if len(samples) >= _LEAST_SAMPLES else 0.0
 
     @property
     def waited(self) -> float:
