@@ -158,7 +158,7 @@ class ModelRuntime:
 
     @property
     def mapped_bytes(self) -> int:
-        return self.blueprint.lease.needs.weights if self.has_weights and self.blueprint.is_mapped else 0
+        return self.blueprint.lease.needs.weights if self._weights and self._weights.is_mapped else 0
 
     @property
     def swap_seconds(self) -> float:

@@ -49,6 +49,7 @@ class Weights:
     """Its methods block. The files stay open, so that deleting or replacing them does no harm."""
 
     def __init__(self, model: Model, files: list[Path], locations: Locations, mapped: bool) -> None:
+        self.is_mapped = mapped
         self._tensors = [] if mapped else weight_tensors(model.handle)
         self._locations = locations
         self._buffers = buffers_of(tensor for _, tensor in self._tensors)

@@ -1,5 +1,6 @@
 """How many cores other programs leave us, from the idle time that every Linux kernel accounts for."""
 
+import time
 from collections.abc import Callable
 
 from llmuxd.board.cpu import CpuTimes
@@ -11,6 +12,8 @@ _TAKEN_SHARE = 0.4
 _RETURNED_SHARE = 0.25
 # The average over a longer rest hides a program that began late in it.
 _LONG_REST_SECONDS = 5.0
+# An app that computes and then asks us something runs on for a moment. It gets up to this long to stop.
+_SECOND_LOOKS, _LOOK_SECONDS = 8, 0.001
 
 
 class FreeCores:
@@ -37,7 +40,7 @@ class FreeCores:
     def _update(self, after_rest: bool) -> None:
         now, own_seconds, times, before = self._clock(), self._cpu_clock(), self._read_times(), self._times
         if after_rest and now - self._read_at > _LONG_REST_SECONDS and times and times.is_whole_machine:
-            self._taken = self._count_runnable()
+            self._taken = self._count_lasting(after_rest)
         elif (
             times
             and before
@@ -49,7 +52,17 @@ class FreeCores:
             taken = max(0, int(load + 1 - _TAKEN_SHARE), min(self._taken, int(load + 1 - _RETURNED_SHARE)))
             known = 0 if after_rest else self._taken
             # A program that has already finished needs no core: often it is the app that now waits for us.
-            self._taken = min(taken, max(known, self._count_runnable())) if taken > known else taken
+            self._taken = min(taken, max(known, self._count_lasting(after_rest))) if taken > known else taken
         else:
             self._taken = 0
         self._read_at, self._own_seconds, self._times = now, own_seconds, times
+
+    def _count_lasting(self, after_rest: bool) -> int:
+        """It waits only where a newcomer would cost a prompt's whole first chunk a thread."""
+        count = self._count_runnable()
+        for _ in range(_SECOND_LOOKS * after_rest):
+            if count <= self._taken:
+                break
+            time.sleep(_LOOK_SECONDS)
+            count = self._count_runnable()
+        return count

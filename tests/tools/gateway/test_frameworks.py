@@ -43,7 +43,7 @@ def get_weather(city: str) -> dict[str, int]:
 @pytest.fixture(scope="module")
 def daemon():
     with tempfile.TemporaryDirectory(prefix="llmuxd-") as root:
-        daemon = Daemon(Path(root), granite_model_path(), memory="400M")
+        daemon = Daemon(Path(root), granite_model_path(), memory="420M")
         try:
             yield daemon.start()
         finally:

@@ -149,6 +149,14 @@ def test_a_program_that_began_late_in_a_long_rest_keeps_its_core_from_the_first_
     assert engine.step(tokens=PROMPT) == 1
 
 
+def test_an_app_that_stops_just_after_asking_takes_no_core():
+    board, runnable = SimulatedBoard(2), iter([2, 1, 1, 0])
+    free_cores = FreeCores(board.read_times, runnable.__next__, board.clock, board.cpu_clock)
+    board.neighbours = 2
+    board.rest(2)
+    assert free_cores.count(after_rest=True) == 2
+
+
 def test_a_program_on_other_cores_takes_none_of_ours_after_a_long_rest():
     board = SimulatedBoard(2)
     free_cores = FreeCores(
