@@ -81,12 +81,13 @@ def write_disk_image(image, data):
     with tempfile.TemporaryDirectory(dir=image.parent) as scratch:
         tree = Path(scratch, "root")
         shutil.copytree(debian_root("arm64"), tree, symlinks=True, ignore=shutil.ignore_patterns("dev"))
-        for name in ("busybox", "data", "dev", "opt", "proc", "root", "run", "sys", "etc/systemd/system"):
-            (tree / name).mkdir(parents=True, exist_ok=True)
+        for name in ("busybox", "data", "dev", "opt", "proc", "root", "run", "sys", "var/tmp"):
+            (tree / name).mkdir(exist_ok=True)
         for applet in subprocess.check_output(["busybox", "--list"], text=True).split():
             (tree / "busybox" / applet).symlink_to("/bin/busybox")
         (tree / "bin/sh").symlink_to("busybox")
         for name, text in FILES.items():
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
             (tree / name).write_text(text)
         (tree / "sbin/agent").chmod(0o755)
         for name, source in data.items():

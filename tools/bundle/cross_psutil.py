@@ -12,7 +12,7 @@ from llmuxd.tools.bundle.toolchain import Toolchain
 PSUTIL_VERSION = "7.2.2"
 _C_FILES = ("_psutil_linux.c", "arch/all/*.c", "arch/posix/*.c", "arch/linux/*.c")
 _MACROS = (
-    "Py_LIMITED_API=0x030F0000",
+    "Py_LIMITED_API=0x030A0000",  # for later ones, Python.h leaves out C headers that psutil counts on
     "PSUTIL_POSIX=1",
     "PSUTIL_LINUX=1",
     f"PSUTIL_VERSION={PSUTIL_VERSION.replace('.', '')}",
