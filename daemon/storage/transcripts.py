@@ -107,6 +107,14 @@ def _receipt(text: str | None) -> Receipt | None:
     return Receipt(turn_id, {"adjusted": []} | reply)
 
 
+def _size_of(path: Path) -> int:
+    """0 for no file. `Path.exists` would say the same of one that cannot be looked at."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError, NotADirectoryError:
+        return 0
+
+
 def _newer_format(path: Path) -> str | None:
     """Reads the file's header itself, because SQLite would replay a journal just to open it."""
     with path.open("rb") as file:
@@ -116,8 +124,7 @@ def _newer_format(path: Path) -> str | None:
     if (version := _HEADER.unpack(header)[0]) > FORMAT_VERSION:
         return f"format {version}"
     # This version never writes such a log, and the true format number may still be in it.
-    log = Path(f"{path}-wal")
-    return "a write-ahead log" if log.exists() and log.stat().st_size else None
+    return "a write-ahead log" if _size_of(Path(f"{path}-wal")) else None
 
 
 class TranscriptStore:
@@ -133,7 +140,7 @@ class TranscriptStore:
         """Lists the stored sessions. If the store is unusable it is left as it is, and `problem` says why."""
         try:
             # Otherwise a later try could find sessions that the daemon was never told of.
-            self._may_connect = not (self._path.exists() and self._path.stat().st_size)
+            self._may_connect = not _size_of(self._path)
             if not self._may_connect and (newer := _newer_format(self._path)):
                 self.is_newer = True
                 self.problem = (

@@ -88,6 +88,16 @@ def test_a_store_that_is_no_database_is_left_untouched(connect, state_dir):
     assert store.read_bytes() == b"not a database " * 100
 
 
+def test_a_store_that_could_not_be_looked_at_is_not_taken_for_an_empty_one(connect, state_dir):
+    store = state_dir / "sessions.db"
+    hidden = store.rename(state_dir / "hidden")
+    store.symlink_to(store)  # unlike a file's mode, a loop stops root too
+    daemon, wire = connect(state_dir=state_dir)
+    hidden.replace(store)
+    assert_only_named_sessions_fail(wire, "sessions.db")
+    assert restart(daemon).call("session.open", name="kitchen", system="You run the kitchen.")["resumed"]
+
+
 def test_a_damaged_transcript_fails_alone_and_can_be_closed(connect, state_dir):
     with contextlib.closing(sqlite3.connect(state_dir / "sessions.db")) as db, db:
         db.execute("UPDATE sessions SET receipt = '{cut' WHERE name = 'kitchen'")
