@@ -160,5 +160,5 @@ class MemoryPlan:
         raise DoesNotFitError(
             f"the model does not fit in {self.budget / MIB:.0f} MiB. "
             f"With {lease.pool_tokens} tokens of KV it needs {terms} = {self.total / MIB:.0f} MiB. "
-            f"It would fit with --memory {(self.total + _MEASURING_ERROR) // MIB}M; {other}{advice}"
+            f"It would fit with --memory {(self.total + _MEASURING_ERROR) // MIB}M{advice}; {other}"
         )

@@ -32,7 +32,7 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A terminal gets what its locale can spell. A program gets UTF-8, which is what JSON is written in.
+        # A terminal keeps Python's encoding. A program gets UTF-8, which is what JSON is written in.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     args = _main_parser().parse_args(argv)
     args.command, *arguments = args.command
