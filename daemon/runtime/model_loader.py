@@ -76,9 +76,11 @@ class ModelLoader:
         """What all leases may add up to, within the budget and what the board has."""
         plan, resident = self._models.plan, self._models.resident
         spare = self.spare_bytes() - LOAD_MARGIN - sum(runtime.trimmed_bytes for runtime in resident)
-        if shortfall.file in self._short_since:
-            # Closing a model frees less than its lease. Once that has been too little, count what is certain.
-            spare -= sum(other.unfilled_bytes for other in resident if other is not shortfall.runtime)
+        # Closing a model frees less than its lease. Once that was too little, count only what is certain.
+        others = [other for other in resident if other is not shortfall.runtime]
+        spare -= sum(other.unfilled_bytes for other in others)
+        if shortfall.file not in self._short_since:
+            spare += sum(other.blueprint.lease.needs.vocabulary for other in others)
         return sum(lease.total for lease in plan.leases) + min(plan.room, spare)
 
     def _memories(self) -> list[LendableMemory]:
@@ -194,7 +196,8 @@ class ModelLoader:
         if division.unloaded or division.shrunk:
             # Making way can take a board seconds, in which others may have asked for the memory or taken it.
             return bool(self._models.sleepers) or await self._serve(shortfall)
-        self._short_since.pop(shortfall.file, None)
+        if shortfall.needs_weights:
+            self._short_since.pop(shortfall.file, None)
         await self._open(shortfall, division.lease)
         return True
 

@@ -152,13 +152,31 @@ def test_a_resting_model_serves_although_its_whole_pool_would_not_fit(connect, b
     assert wire.call("generate", prompt="Hello", max_tokens=1)["text"]
 
 
-def test_a_model_does_not_keep_making_way_for_one_that_does_not_fit(connect, board, smol_model, tmp_path):
+@pytest.fixture
+def small_and_large(connect, board, smol_model, tmp_path):
+    """A sleeping daemon that knows both."""
     (tmp_path / "first.gguf").symlink_to(pull_recipe(RECIPES["smollm2-q4"]))
     (tmp_path / "second.gguf").symlink_to(smol_model)
     board.leave(700)
     _, wire = connect(tmp_path / "first.gguf", model_dir=tmp_path, memory="400M", env=board.env)
     wire.call("wake", model="second")
     wire.call("sleep")
+    return wire
+
+
+def test_a_model_makes_no_way_for_one_that_cannot_fit_and_makes_way_for_one_that_can(small_and_large, board):
+    wire = small_and_large
+    board.leave(260)
+    wire.call("wake")
+    board.leave(215)
+    assert wire.error(wire.send("generate", model="second", prompt="Hello"))["code"] == "out_of_memory"
+    assert wire.call("generate", prompt="Hello", max_tokens=1)["text"]
+    board.leave(270)
+    assert wire.call("generate", model="second", prompt="Hello", max_tokens=1)["text"]
+
+
+def test_a_model_does_not_keep_making_way_for_one_that_does_not_fit(small_and_large, board):
+    wire = small_and_large
     board.leave(230)
     turn = wire.send("generate", prompt="go", grammar="root ::= [a-z]{4000}", max_tokens=200, stream=1)
     wire.await_text(1)
