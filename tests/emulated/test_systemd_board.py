@@ -39,7 +39,8 @@ def test_the_installed_service_is_ready_confined_and_yields_to_other_apps(board)
 
 def test_a_connection_starts_the_stopped_service(board):
     board.run("systemctl stop llmuxd.service")
-    assert (unit(board, "ActiveState"), unit(board, "ExecMainStatus")) == ("inactive", "0")
+    stopped = unit(board, "ActiveState"), unit(board, "ExecMainStatus")
+    assert stopped == ("inactive", "0"), board.daemon_log()
     assert board.app(CHAT) == 4
     assert unit(board, "ActiveState") == "active"
 

@@ -85,7 +85,8 @@ def write_disk_image(image, data):
             (tree / name).mkdir(exist_ok=True)
         for applet in subprocess.check_output(["busybox", "--list"], text=True).split():
             (tree / "busybox" / applet).symlink_to("/bin/busybox")
-        (tree / "bin/sh").symlink_to("busybox")
+        for applet in ("sh", "rm"):
+            (tree / "bin" / applet).symlink_to("busybox")
         for name, text in FILES.items():
             (tree / name).parent.mkdir(parents=True, exist_ok=True)
             (tree / name).write_text(text)
