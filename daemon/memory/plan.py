@@ -27,6 +27,7 @@ _WORKING_BYTES = 3 * MIB
 _DECODED_GROWTH = 4  # one emoji makes Python hold every character of a text in four bytes
 _INDEX_BLOCK_BYTES = 600
 _SAMPLER_TOKEN_BYTES = 28  # the candidate array and the token index
+_LEAST_MODEL_WORKING_BYTES = 5 * MIB // 2  # a small vocabulary's estimates have less slack
 _CONNECTION_BYTES = 12 * KIB
 _SESSION_BYTES = 2 * KIB  # with no history loaded
 _MEASURING_ERROR = 2 * MIB  # between two starts
@@ -86,7 +87,7 @@ class Lease:
             rows[_COMPUTE] = needs.compute + self.pool_tokens * needs.compute_per_token
             rows[_POOL] = self.pool_tokens * needs.token + needs.recurrent_state
             rows[_STAGING] = self.staging_slots * whole_pages(self.block_bytes)
-            rows[_WORKING] = _SAMPLER_TOKEN_BYTES * needs.vocab_size
+            rows[_WORKING] = max(_LEAST_MODEL_WORKING_BYTES, _SAMPLER_TOKEN_BYTES * needs.vocab_size)
         return rows
 
     @property

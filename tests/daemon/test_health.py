@@ -18,7 +18,7 @@ driver._STALL_SECONDS = 0.3
 
 def hanging_run(self, step):
     while os.path.exists(os.environ["HANG_WHILE"]):
-        time.sleep(0.01)
+        time.sleep(0.2)  # a step that uses 1% of a core counts as slow, not as hung
     return run(self, step)
 
 Context.run = hanging_run

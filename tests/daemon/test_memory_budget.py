@@ -94,6 +94,10 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, 
         for index in range(12):
             words = [f"{index}-{rng.random()}" for _ in range(1200)]
             client.generate(prompt="a", max_tokens=1, json_schema={"enum": words})
+        # The schema that takes most to compile.
+        schema = {"pattern": "a.{200}b+$", "minLength": 300, "maxLength": 5000}
+        with pytest.raises(LlmuxdError, match="too complex"):
+            client.generate(prompt="a", json_schema=schema)
         # The message that is largest once decoded. Its last byte comes when the buffers are full.
         params = {"text": "x" * 1_000_000 + "🌡", "more": [{"k": index} for index in range(5000)]}
         largest, late = encode_request(1, "tokenize", params), connect()
@@ -117,10 +121,6 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, 
         wait_until(lambda: client.status()["memory"]["buffered_bytes"] > 0.8 * limit)
         late.sendall(largest[-1:])
         assert late.recv(4096).startswith(b"\x94\x01\x01")
-        # The schema that takes most to compile.
-        schema = {"pattern": "a.{200}b+$", "minLength": 300, "maxLength": 5000}
-        with pytest.raises(LlmuxdError, match="too complex"):
-            client.generate(prompt="a", json_schema=schema, priority="interactive")
         plan = client.status()["memory"]["plan"]
         print(f"peak {peak_bytes(daemon) / MIB:.1f} MiB, plan {sum(plan.values()) / MIB:.1f} MiB")
         assert peak_bytes(daemon) <= sum(plan.values()) <= mib * MIB

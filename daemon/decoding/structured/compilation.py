@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -39,8 +41,14 @@ def compiling(max_depth: int) -> Iterator[None]:
     try:
         with current().cleanup:
             yield
+    except LlmuxdError as error:
+        traceback.clear_frames(error.__traceback__)  # they hold all that was built
+        raise
     finally:
+        was_large = current().work > MAX_WORK // 4
         _current.reset(token)
+        if was_large:
+            gc.collect()  # or Python keeps up to 6 MiB that buffers cannot use
 
 
 def spend(work: int) -> None:

@@ -43,7 +43,7 @@ def get_weather(city: str) -> dict[str, int]:
 @pytest.fixture(scope="module")
 def daemon():
     with tempfile.TemporaryDirectory(prefix="llmuxd-") as root:
-        daemon = Daemon(Path(root), granite_model_path(), memory="420M")
+        daemon = Daemon(Path(root), granite_model_path(), memory="400M")
         try:
             yield daemon.start()
         finally:
@@ -160,7 +160,9 @@ class TestPydanticAi:
 
     @pytest.mark.parametrize("output", [Weather, NativeOutput(Weather)], ids=["by tool", "by schema"])
     def test_tools_with_structured_output(self, model, output):
-        agent = Agent(model, tools=[get_weather], output_type=output)
+        # Left to itself, Granite is near a tie between answering and asking for the weather again.
+        steps = "Call get_weather once. When you have its result, give the final result."
+        agent = Agent(model, tools=[get_weather], output_type=output, instructions=steps)
         assert asyncio.run(agent.run(OSLO)).output == Weather(city="Oslo", celsius=17)
 
 
