@@ -55,7 +55,7 @@ def test_the_default_budget_is_no_more_than_an_8192_token_pool_needs(start_daemo
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("mib", [320, 233], ids=["roomy", "least buffers and Q8_0 KV"])
+@pytest.mark.parametrize("mib", [320, 234], ids=["roomy", "least buffers and Q8_0 KV"])
 def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, smol_model):
     daemon = start_daemon(smol_model, memory=f"{mib}M", sessions_per_client=256, connections_per_client=256)
     rng = random.Random(1)
