@@ -11,8 +11,16 @@ from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Unpack, overload
 
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.exchange import Call
-from llmuxd.protocol.shapes import Appended, Choice, Reply
-lazy from llmuxd.protocol.shapes import ChatMessage, ChatOptions, ChooseOptions, GenerateOptions, Hello
+from llmuxd.protocol.shapes import (
+    Appended,
+    ChatMessage,
+    ChatOptions,
+    Choice,
+    ChooseOptions,
+    GenerateOptions,
+    Hello,
+    Reply,
+)
 lazy from llmuxd.protocol.status import Diagnostics, ModelInfo, SessionInfo, Status
 
 if TYPE_CHECKING:  # a Protocol would resolve lazy imports, and a blocking client would pay for asyncio
