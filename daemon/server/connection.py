@@ -24,6 +24,7 @@ from llmuxd.protocol.limits import KIB, Limits
 
 READ_BYTES = 4096
 LARGE_READ_BYTES = 65_536
+_GATHERED_BYTES = 512
 _HANG_UP_CHECK_SECONDS = 0.02
 _PEER_CREDENTIALS = struct.Struct("iII")
 # Their answers can be large and can be asked for again, so they are refused when there is no room for them.
@@ -59,6 +60,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._limits = server.limits
         self._decoder = codec.Decoder(self._limits.message_bytes)
         self._written = 0
+        self._gathered: bytes | None = None  # short answers to requests that came together, for one write
         self.is_overdrawn = False
         self._input_timer: asyncio.TimerHandle | None = None
         self._output_timer: asyncio.TimerHandle | None = None
@@ -119,6 +121,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
 
     def close(self) -> None:
         """Closes once the output has been read, or has waited too long to be."""
+        self._end_gathering()
         self._transport.close()
 
     def fail(self, error: LlmuxdError) -> None:
@@ -139,6 +142,7 @@ class Connection(Caller, asyncio.BufferedProtocol):
 
     def serve(self) -> None:
         """Handles the buffered requests, then decides whether to read more."""
+        self._gathered = b""
         try:
             while not (self.congested or self._transport.is_closing()) and (
                 message := self._decoder.next_message()
@@ -148,6 +152,8 @@ class Connection(Caller, asyncio.BufferedProtocol):
                 self._server.input_queue.return_spare(self)
         except LlmuxdError as error:
             self.fail(error)
+        finally:
+            self._end_gathering()
         if self._transport.is_closing():
             return
         if self._make_input_room() and not self.congested:
@@ -246,6 +252,21 @@ class Connection(Caller, asyncio.BufferedProtocol):
         self._send(codec.encode_notification(event, fields))
 
     def _send(self, data: bytes) -> None:
+        if self._gathered is None:
+            self._write(data)
+        elif len(self._gathered) + len(data) <= _GATHERED_BYTES:
+            self._gathered += data
+        else:
+            gathered, self._gathered = self._gathered, b""
+            self._write(gathered)
+            self._write(data)
+
+    def _end_gathering(self) -> None:
+        gathered, self._gathered = self._gathered, None
+        if gathered:
+            self._write(gathered)
+
+    def _write(self, data: bytes) -> None:
         if self._transport.is_closing():
             return
         self._transport.write(data)

@@ -79,6 +79,13 @@ def test_pipelined_requests_each_get_exactly_one_response(wire):
     assert wire.read_to_end() == []
 
 
+def test_short_and_long_answers_keep_their_order_and_come_before_the_error_that_ends_a_connection(wire):
+    methods = ["session.list", "metrics", "session.list", "session.list"]
+    requests = [msgpack.packb([0, id, method, []]) for id, method in enumerate(methods)]
+    wire.socket.sendall(b"".join(requests) + b"GET / HTTP/1.1\r\n\r\n")
+    assert [message[1] for message in wire.read_to_end()] == [0, 1, 2, 3, "error"]
+
+
 def test_a_client_that_has_finished_writing_still_gets_its_answers(wire):
     request = wire.send("generate", prompt="hi", temperature=0, max_tokens=200)
     wire.socket.shutdown(socket.SHUT_WR)
