@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from llmuxd.board.kernel_files import ROOT, read_counters, read_text
+from llmuxd.board.kernel_files import ROOT, proc_file, read_counters, read_text
 from llmuxd.board.memory import cgroup_limits
 
 _MIB = 1024 * 1024
@@ -17,7 +17,7 @@ _ANONYMOUS_LISTS = ("Active(anon)", "Inactive(anon)", "Unevictable")
 
 def memory_pressure(root: Path = ROOT) -> float | None:
     """Percent of the last 10 s in which every task was stalled on memory."""
-    match = re.search(r"full avg10=([0-9.]+)", read_text(root / "proc/pressure/memory"))
+    match = re.search(r"full avg10=([0-9.]+)", read_text(proc_file(root, "pressure/memory")))
     return float(match[1]) if match else None
 
 
@@ -33,7 +33,12 @@ class Headroom:
         next tries to reclaim them.
         """
         info = read_counters(
-            self._root / "proc/meminfo", "MemTotal", "MemAvailable", "AnonPages", "Shmem", *_ANONYMOUS_LISTS
+            proc_file(self._root, "meminfo"),
+            "MemTotal",
+            "MemAvailable",
+            "AnonPages",
+            "Shmem",
+            *_ANONYMOUS_LISTS,
         )
         listed = sum(info.get(name, 0) for name in _ANONYMOUS_LISTS)
         on_file_lists = info.get("AnonPages", 0) + info.get("Shmem", 0) - listed

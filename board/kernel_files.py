@@ -1,6 +1,7 @@
 """Reading /proc and /sys, where a file may be absent on one kernel and fail to read on another."""
 
 import errno
+import functools
 import os
 from pathlib import Path
 
@@ -10,6 +11,12 @@ ROOT = Path("/")
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # One entry for each of the few files that a board has.
 _last_readings: dict[Path, str] = {}
+
+
+@functools.lru_cache(maxsize=16)
+def proc_file(root: Path, name: str) -> Path:
+    """For the files that each `status` reads, since making a path costs half as much as reading it."""
+    return root / "proc" / name
 
 
 def read_text(path: Path) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmuxd.board.cgroups import cgroup_directories
-from llmuxd.board.kernel_files import ROOT, read_counters, read_number, read_text
+from llmuxd.board.kernel_files import ROOT, proc_file, read_counters, read_number, read_text
 
 _MIB = 1024 * 1024
 # Left to other programs and the page cache: a share of what is available, and no less than this.
@@ -50,7 +50,7 @@ def cgroup_limits(root: Path = ROOT) -> list[CgroupLimit]:
 
 def machine_memory(root: Path = ROOT) -> tuple[int, int]:
     """Total and available bytes."""
-    info = read_counters(root / "proc/meminfo", "MemTotal", "MemAvailable")
+    info = read_counters(proc_file(root, "meminfo"), "MemTotal", "MemAvailable")
     return info["MemTotal"], info["MemAvailable"]
 
 
@@ -61,12 +61,12 @@ def _spoken_for_bytes(root: Path) -> int:
     """
     if not re.search(r"(?<!\S)(cma|mmz\w*)=", read_text(root / "proc/cmdline")):
         return 0
-    return read_counters(root / "proc/meminfo", "CmaFree").get("CmaFree", 0)
+    return read_counters(proc_file(root, "meminfo"), "CmaFree").get("CmaFree", 0)
 
 
 def default_budget(root: Path = ROOT) -> int:
     """The bytes that this process may hold at its peak."""
-    status = read_counters(root / "proc/self/status", "VmRSS", "RssAnon")
+    status = read_counters(proc_file(root, "self/status"), "VmRSS", "RssAnon")
     # MemAvailable already counts our mapped files as reclaimable. RssAnon needs Linux 4.5.
     held = status.get("RssAnon", status["VmRSS"])
     reachable = machine_memory(root)[1] - _spoken_for_bytes(root) + held
@@ -79,10 +79,10 @@ def default_budget(root: Path = ROOT) -> int:
 def process_memory(root: Path = ROOT) -> tuple[int, int]:
     """Our resident bytes, now and at their peak."""
     # psutil has no peak, and getrusage's is inherited from whatever ran before exec.
-    status = read_counters(root / "proc/self/status", "VmRSS", "VmHWM")
+    status = read_counters(proc_file(root, "self/status"), "VmRSS", "VmHWM")
     return status["VmRSS"], status["VmHWM"]
 
 
 def resident_file_bytes(root: Path = ROOT) -> int:
     """The part of our resident size that is mapped from files."""
-    return int(read_text(root / "proc/self/statm").split()[2]) * mmap.PAGESIZE
+    return int(read_text(proc_file(root, "self/statm")).split()[2]) * mmap.PAGESIZE

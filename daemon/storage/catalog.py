@@ -23,7 +23,7 @@ class Catalog:
         self._default = default
         self._directory = directory
         self._files: dict[str, ModelFile] = {}  # under each of their names
-        self._paths: dict[str, Path] = {}  # that gave each name, which may be a link to another's
+        self._links: dict[str, Path] = {}  # that gave a name to a file which is served from another path
         self.scan()
 
     def scan(self) -> dict[ModelFile, list[str]]:
@@ -42,7 +42,8 @@ class Catalog:
         for short, stem in SHORT_NAMES.items():
             if stem in files and short not in files:
                 files[short], paths[short] = files[stem], paths[stem]
-        self._files, self._paths = files, paths
+        self._files = files
+        self._links = {name: path for name, path in paths.items() if path != files[name].path}
         aliases: dict[ModelFile, list[str]] = {file: [] for file in by_path.values()}
         for name, file in self._files.items():
             if name != file.name:
@@ -69,8 +70,8 @@ class Catalog:
         """What the name means now. The default model, for no name."""
         name = self._default.name if name is None else name
         with contextlib.suppress(KeyError, OSError):
-            known, path = self._files[name], self._paths[name]
-            if path == known.path or path.samefile(known.path):
+            known, link = self._files[name], self._links.get(name)
+            if link is None or link.samefile(known.path):
                 return ModelFile.at(known.name, known.path)
         self.scan()
         alike = (file for other, file in self._files.items() if other.casefold() == name.casefold())

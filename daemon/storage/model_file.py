@@ -3,7 +3,6 @@
 import os
 import re
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -28,8 +27,7 @@ def is_later_shard(path: Path) -> bool:
     return name is not None and int(name[2]) > 1
 
 
-@dataclass(frozen=True)
-class ModelFile:
+class ModelFile(NamedTuple):
     """One version of a model's files: it is not equal to the one that replaces it."""
 
     name: str
@@ -40,9 +38,11 @@ class ModelFile:
 
     @classmethod
     def at(cls, name: str, path: Path) -> ModelFile:
-        stats = [shard.stat() for shard in shards(path)]
-        modified, changed = max(each.st_mtime_ns for each in stats), max(each.st_ctime_ns for each in stats)
-        return cls(name, path, sum(each.st_size for each in stats), modified, changed)
+        size = modified = changed = 0
+        for stat in map(os.stat, shards(path)):
+            size += stat.st_size
+            modified, changed = max(modified, stat.st_mtime_ns), max(changed, stat.st_ctime_ns)
+        return cls(name, path, size, modified, changed)
 
     def current(self) -> ModelFile | None:
         """What is at its path now."""
