@@ -102,17 +102,17 @@ class Residency:
             self._next_check = self._checked_at + max(delay, _LEAST_CHECK_SECONDS)
         for shortfall in self._loader.shortfalls():
             if await self._loader.serve(shortfall):
-                self._note_state(None)  # between two models, it is not asleep
+                self._enter_or_leave_sleep(None)  # between two models, it is not asleep
                 self._next_check = time.monotonic() + min(_CHECK_SECONDS, self._idle_sleep_seconds)
                 return True
         # A model may have made way for one that then had no room, or failed to load.
-        self._note_state("memory" if self._loader.is_short else "idle")
+        self._enter_or_leave_sleep("memory" if self._loader.is_short else "idle")
         return False
 
     async def _sleep(self, cause: str) -> None:
         for runtime in self._models.resident:
             await runtime.close()
-        self._note_state(cause)
+        self._enter_or_leave_sleep(cause)
 
     async def _sleep_unless_needed(self) -> None:
         resident = self._models.resident
@@ -125,7 +125,7 @@ class Residency:
         """Whether a request is waiting for this task."""
         return bool(self._models.sleepers or self._loader.shortfalls())
 
-    def _note_state(self, cause: str | None) -> None:
+    def _enter_or_leave_sleep(self, cause: str | None) -> None:
         is_awake = any(runtime.has_weights for runtime in self._models.runtimes)
         if is_awake and self._cause:
             self._cause, self._wakes, self._woke_at = None, self._wakes + 1, time.monotonic()
@@ -169,7 +169,7 @@ class Residency:
     async def _unload(self, runtime: ModelRuntime, cause: str) -> None:
         await runtime.close()
         self._events.add("model unloaded", cause == "memory", model=runtime.name, reason=cause)
-        self._note_state(cause)
+        self._enter_or_leave_sleep(cause)
 
     async def _rest(self, runtime: ModelRuntime, is_tight: bool) -> float:
         """Returns how soon it may have more to give."""
