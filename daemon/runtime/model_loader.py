@@ -22,13 +22,14 @@ from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.runtime.swapping import LONGEST_STAY, Demand, Resident, yields_at
 from llmuxd.daemon.runtime.trial_load import require_survivable
-from llmuxd.daemon.storage.model_file import ModelFile, is_whole, read_header
+from llmuxd.daemon.storage.model_file import NOT_WHOLE, ModelFile, is_whole, read_header
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import MIB
 
 # A load leaves this much more spare than would make the daemon give memory back.
 LOAD_MARGIN = 8 * MIB
 _MEMORY_WAIT_SECONDS = 10.0
+_UNUSED_SECONDS = _MEMORY_WAIT_SECONDS / 2
 # After `sleep`, suspended turns leave the app this long to take the memory that it asked for.
 _RESUME_SECONDS = 3.0
 _LEAST_SWAP_SECONDS = 0.05
@@ -178,6 +179,8 @@ class ModelLoader:
             leases = (runtime.least_lease([job], _LEAST_REPLY_TOKENS) for job in shortfall.jobs)
             least = min(leases, key=lambda lease: lease.total)
         if least.total > room:
+            if await self._unload_unused(shortfall, least.total - room):
+                return True
             self._wait_for_memory(shortfall, least.total, room)
             return False
         most_tokens = runtime.blueprint.lease.pool_tokens if runtime and least.pool_tokens else 0
@@ -189,8 +192,7 @@ class ModelLoader:
         if runtime and not runtime.has_weights:
             await self._shared.loader.run(runtime.require_same_file)  # before anyone makes way for it
         for other in division.unloaded:
-            await other.close()
-            self._events.add("model unloaded", model=other.name, reason="swap")
+            await self._unload(other)
         for other in division.shrunk:
             await other.close_pool()
         if division.unloaded or division.shrunk:
@@ -200,6 +202,24 @@ class ModelLoader:
             self._short_since.pop(shortfall.file, None)
         await self._open(shortfall, division.lease)
         return True
+
+    async def _unload_unused(self, shortfall: Shortfall, missing: int) -> bool:
+        """What closing a model frees is known only afterwards, so it is tried with those that nobody uses."""
+        unused = [
+            other
+            for other in self._models.resident
+            if other is not shortfall.runtime
+            and not (other.turn_jobs or other.tokenizing)
+            and time.monotonic() - other.used_at > _UNUSED_SECONDS
+        ]
+        if sum(other.unfilled_bytes for other in unused) < missing:
+            return False
+        await self._unload(min(unused, key=lambda other: other.used_at))
+        return True
+
+    async def _unload(self, runtime: ModelRuntime) -> None:
+        await runtime.close()
+        self._events.add("model unloaded", model=runtime.name, reason="swap")
 
     async def _least_lease(self, shortfall: Shortfall, base: MemoryPlan) -> Lease:
         file, runtime = shortfall.file, shortfall.runtime
@@ -218,7 +238,7 @@ class ModelLoader:
                 )
             # Its rehearsal may cost another model its place, even the one that this file replaces.
             if not await self._shared.loader.run(is_whole, file.path):
-                raise StartupError(f"{file.path} is not a GGUF file, or is damaged or still being copied")
+                raise StartupError(f"{file.path} {NOT_WHOLE}")
             self._vocab_sizes[file] = header.vocab_size
         return rehearsal_lease(self._vocab_sizes[file])
 

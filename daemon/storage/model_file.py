@@ -6,6 +6,8 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+NOT_WHOLE = "is not a GGUF file, or is damaged or still being copied"
+
 _SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.DOTALL)
 _STRING, _ARRAY = 8, 9
 _SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
