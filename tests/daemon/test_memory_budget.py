@@ -114,6 +114,8 @@ def test_with_every_limit_filled_the_peak_is_within_the_plan(mib, start_daemon, 
             send(*[("generate", {"prompt": "🌡" + " " * 30_000, "priority": "background"})] * 8)
         for _ in range(90):
             send(unfinished=encode_request(1, "tokenize", {"text": "x" * 1_000_000})[:-1])
+        with Wire(daemon.socket, uid=os.getuid()) as other:
+            assert "too complex" in other.refusal("generate", prompt="a", json_schema=schema)["message"]
         # One process cannot fill the reserves.
         for kind in ("histories", "huge turns", "huge turns", "long turns"):
             stack.enter_context(greedy_app(daemon.socket, kind, "background", emoji=True))
