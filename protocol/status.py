@@ -34,6 +34,7 @@ class ModelInfo(TypedDict):
     default: bool
     bytes: int  # of its files
     readable: bool  # false if the daemon may not read its file, or the default's has gone
+    problem: str | None  # why it cannot be loaded, as far as is known without trying
 
 
 class ModelStatus(TypedDict):

@@ -1,12 +1,11 @@
-"""The methods that describe the daemon: hello, status, metrics, diagnostics and models. They load nothing."""
+"""The methods that describe the daemon: hello, status, metrics and diagnostics. They load nothing."""
 
 import os
 from collections.abc import Callable, Mapping, Sized
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 from llmuxd.board.memory import process_memory, resident_file_bytes
 from llmuxd.daemon.common.events import EventLog
-from llmuxd.daemon.common.origin import Client, Origin, Rank
 from llmuxd.daemon.config import state_directory
 from llmuxd.daemon.conversation.operation import Caller, Result
 from llmuxd.daemon.conversation.registry import Registry
@@ -20,11 +19,8 @@ from llmuxd.daemon.runtime.models import Models, Need
 from llmuxd.daemon.runtime.residency import Residency
 from llmuxd.daemon.runtime.scheduler.job import count_turns
 from llmuxd.daemon.runtime.shared import Shared
-from llmuxd.daemon.storage.model_file import ModelFile, read_header
 from llmuxd.protocol import status as shapes
 from llmuxd.protocol.version import PROTOCOL, VERSION
-
-_DAEMON = Origin(Client(-1, 0), Rank.NORMAL)
 
 
 @dataclass
@@ -40,7 +36,6 @@ class Reports:
     stats: TurnStats
     events: EventLog
     uptime: Callable[[], float]
-    _kinds: dict[ModelFile, str] = field(default_factory=dict)
 
     def hello(self) -> Result:
         default = self.models.default.blueprint
@@ -52,30 +47,6 @@ class Reports:
             "limits": asdict(default.plan.limits),
             "tools": default.template.takes_tools,
         }
-
-    async def list_models(self) -> Result:
-        models, kinds = self.models, {}
-        served = models.catalog.scan()
-        for file in served:
-            kinds[file] = (
-                self._kinds.get(file)
-                or (await self.shared.text_workers.run(_DAEMON, None, read_header, file.path)).kind
-            )
-        self._kinds = kinds
-        loaded = {runtime.name for runtime in models.runtimes if runtime.has_weights}
-        listed: list[shapes.ModelInfo] = [
-            {
-                "name": file.name,
-                "kind": kinds[file],
-                "loaded": file.name in loaded,
-                "aliases": aliases,
-                "default": file.name == models.default.name,
-                "bytes": file.size,
-                "readable": os.access(file.path, os.R_OK),
-            }
-            for file, aliases in served.items()
-        ]
-        return {"models": listed}
 
     def metrics(self) -> Result:
         return {"text": render_metrics(self.status(), self.stats.latencies)}

@@ -122,6 +122,7 @@ class Models:
         """For a runtime that has been opened."""
         if runtime.blueprint.file not in self._runtimes:
             self._runtimes[runtime.blueprint.file] = runtime
+            self._refusals.pop(runtime.blueprint.file, None)
             self._give_name(runtime)
         others = [other for other in self._kept if other is not runtime]
         forgotten = [other for other in others if not other.lease][:-_KEPT_UNLOADED]
@@ -135,6 +136,10 @@ class Models:
         if len(self._refusals) >= _MOST_REFUSALS:
             del self._refusals[next(iter(self._refusals))]
         self._refusals[file] = (time.monotonic() + _REFUSAL_SECONDS, error)
+
+    def refusal(self, file: ModelFile) -> str | None:
+        """Why it was refused when it was last tried."""
+        return self._refusals[file][1].message if file in self._refusals else None
 
     def forget_kv(self, owner: Owner) -> None:
         for runtime in self._runtimes.values():

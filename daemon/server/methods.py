@@ -9,6 +9,7 @@ from llmuxd.daemon.conversation.edits import Edits
 from llmuxd.daemon.conversation.lifecycle import Lifecycle
 from llmuxd.daemon.conversation.operation import Caller, Operation, Params, Result
 from llmuxd.daemon.conversation.services import Services
+from llmuxd.daemon.observe.model_list import ModelList
 from llmuxd.daemon.observe.reports import Reports
 from llmuxd.daemon.observe.session_reports import SessionReports
 from llmuxd.daemon.runtime.models import Models, Need
@@ -19,13 +20,13 @@ Handler = Callable[[Caller, Params], Result | Operation]
 
 def handlers(services: Services, reports: Reports) -> dict[str, Handler]:
     chat, edits, lifecycle = Chat(services), Edits(services), Lifecycle(services)
-    sessions = SessionReports(services)
+    sessions, model_list = SessionReports(services), ModelList(services.models, reports.shared.text_workers)
     return {
         "hello": lambda caller, params: reports.hello(),
         "status": lambda caller, params: dict(reports.status()),
         "metrics": lambda caller, params: reports.metrics(),
         "diagnostics": lambda caller, params: dict(reports.diagnostics(caller)),
-        "models": lambda caller, params: Operation(reports.list_models),
+        "models": lambda caller, params: Operation(model_list.describe),
         "sleep": lambda caller, params: _sleep(services.models, caller, params),
         "wake": lambda caller, params: _wake(services.models, caller, params),
         "session.open": lifecycle.open,
@@ -64,12 +65,15 @@ def _sleep(models: Models, caller: Caller, params: Params) -> Operation:
 def _wake(models: Models, caller: Caller, params: Params) -> Operation:
     if models.holders:
         _require_operator(caller, "end a hold")
-    name = models.find(params.get("model")).name
-    if caller.is_operator:
-        models.end_hold()
+    if (name := params.get("model")) is not None:
+        models.find(name)  # a misspelt name ends no hold, but a broken default must not keep one
 
     async def load() -> Result:
         (await models.get(name, Need.WEIGHTS, Rank.INTERACTIVE)).mark_needed(Rank.INTERACTIVE)
         return {}
 
-    return Operation(load)
+    # Started first, so that no held turn has its model loaded only to make way for this one.
+    loading = Operation(load)
+    if caller.is_operator:
+        models.end_hold()
+    return loading

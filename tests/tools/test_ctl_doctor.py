@@ -66,6 +66,18 @@ def test_a_default_model_whose_file_has_gone_fails_once_it_is_unloaded(shelf):
     assert (checks["models"]["detail"], failed) == ("main: its file is gone or unreadable", ["models"])
 
 
+def test_a_half_copied_default_model_fails_once_it_is_unloaded(shelf):
+    path = shelf.options["model"]
+    path.with_name("draft").write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    path.with_name("draft").replace(path)
+    checks, failed = examine(shelf)
+    assert (checks["models"]["result"], failed) == ("warn", [])
+    ctl(shelf.socket, "sleep")
+    checks, failed = examine(shelf)
+    assert "main is not a GGUF file, or is damaged" in checks["models"]["detail"] and failed == ["models"]
+    assert "unusable" in ctl(shelf.socket, "models").stdout
+
+
 def test_a_stopped_service_is_checked_with_its_own_store(tiny_model, tmp_path, monkeypatch, capsys):
     def memory_check():
         main(["doctor", "--json", "--socket", "absent"])

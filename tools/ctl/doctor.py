@@ -138,11 +138,16 @@ def _models(status: Status, models: list[ModelInfo]) -> Finding:
     """Only what is known already: trying a model would wake the daemon."""
     default = status["models"][0]
     readable = {default["name"]: False} | {model["name"]: model["readable"] for model in models}
-    if names := [clipped(name, NAME_COLUMNS) for name in readable if not readable[name]]:
+    problems = {model["name"]: problem for model in models if (problem := model["problem"])} | {
+        name: f"{clipped(name, NAME_COLUMNS)}: its file is gone or unreadable"
+        for name in readable
+        if not readable[name]
+    }
+    if problems:
         return Finding(
-            "fail" if default["state"] == "unloaded" and not readable[default["name"]] else "warn",
-            "\n".join(f"{name}: its file is gone or unreadable" for name in names),
-            "put it back, and let the daemon's user read it: a model is read again at each load",
+            "fail" if default["state"] == "unloaded" and default["name"] in problems else "warn",
+            "\n".join(problems.values()),
+            "put a usable file there, and let the daemon's user read it: a model is read again at each load",
         )
     lines = [f"{clipped(model['name'], NAME_COLUMNS)}: {model['state']}" for model in status["models"]]
     if others := {model["name"] for model in models} - {model["name"] for model in status["models"]}:

@@ -50,7 +50,11 @@ def models_report(models: list[ModelInfo]) -> list[str]:
     rows = [
         (
             model["kind"],
-            size(model["bytes"]) if model["readable"] else "unreadable",
+            "unreadable"
+            if not model["readable"]
+            else "unusable"
+            if model["problem"]
+            else size(model["bytes"]),
             "yes" if model["loaded"] else "no",
             "yes" if model["default"] else "no",
             ",".join(model["aliases"]) or "-",

@@ -3,6 +3,7 @@
 import os
 import struct
 import sys
+from pathlib import Path
 
 import gguf
 import pytest
@@ -32,6 +33,10 @@ def served(connect, store):
 
 def models_of(wire):
     return {model["name"]: model for model in wire.call("status")["models"]}
+
+
+def problems_of(wire):
+    return {model["name"]: model["problem"] for model in wire.call("models")["models"] if model["problem"]}
 
 
 def say(wire, **options):
@@ -106,9 +111,20 @@ def test_a_damaged_model_fails_its_own_request_and_harms_no_other(served, store,
     refusal = wire.refusal("generate", model="bad", prompt="a")
     assert refusal["code"] == "invalid_request" and "bad" in refusal["message"]
     assert str(store) not in refusal["message"]
+    assert problems_of(wire) == {"bad": refusal["message"]}
     assert wire.call("session.abort", session=session)["aborted"] == 1
     write_tiny_model(store / "bad.gguf", "llama")
-    assert say(wire, model="bad")
+    assert problems_of(wire) == {} and say(wire, model="bad")
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("junk")], ids=["gone", "junk"])
+def test_wake_ends_a_hold_although_the_default_model_cannot_be_loaded(served, store, spoil):
+    _, wire = served
+    wire.call("sleep", hold=True)
+    spoil(store / "first.gguf")
+    assert wire.refusal("wake", model="misspelt") and wire.call("status")["sleep"]["held"]
+    assert "first" in wire.refusal("wake")["message"]
+    assert say(wire, model="second")
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_sum(connect, store, smol_model):
@@ -184,6 +200,18 @@ def test_sessions_on_two_models_take_turns_within_the_budget_and_read_no_history
     assert all(computed(wire.chat(session, "Go on.", max_tokens=2)) < 20 for session in sessions * 2)
     assert [model["loads"] for model in models_of(wire).values()] == loads
     assert wire.call("status")["memory"]["peak_bytes"] <= mib * MIB
+
+
+def test_the_end_of_a_hold_loads_each_model_once(smol_pair):
+    _, wire = smol_pair("280M")
+    sessions = [wire.open(model=name) for name in ("smollm2-q4", "smollm2")]
+    wire.call("sleep", hold=True)
+    before = sum(model["loads"] for model in models_of(wire).values())
+    turns = [wire.send_together(chat_request(session, "Hello"))[0] for session in sessions]
+    wait_until(lambda: wire.call("status")["scheduler"]["waiting"] == 2)
+    wire.call("wake")
+    assert all(wire.result(turn)["text"] for turn in turns)
+    assert sum(model["loads"] for model in models_of(wire).values()) == before + 2
 
 
 def test_waiting_turns_are_served_model_by_model_and_interactive_ones_first(smol_pair):
