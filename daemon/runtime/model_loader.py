@@ -29,7 +29,6 @@ from llmuxd.protocol.limits import MIB
 # A load leaves this much more spare than would make the daemon give memory back.
 LOAD_MARGIN = 8 * MIB
 _MEMORY_WAIT_SECONDS = 10.0
-_UNUSED_SECONDS = _MEMORY_WAIT_SECONDS / 2
 # After `sleep`, suspended turns leave the app this long to take the memory that it asked for.
 _RESUME_SECONDS = 3.0
 _LEAST_SWAP_SECONDS = 0.05
@@ -179,8 +178,6 @@ class ModelLoader:
             leases = (runtime.least_lease([job], _LEAST_REPLY_TOKENS) for job in shortfall.jobs)
             least = min(leases, key=lambda lease: lease.total)
         if least.total > room:
-            if await self._unload_unused(shortfall, least.total - room):
-                return True
             self._wait_for_memory(shortfall, least.total, room)
             return False
         most_tokens = runtime.blueprint.lease.pool_tokens if runtime and least.pool_tokens else 0
@@ -192,7 +189,8 @@ class ModelLoader:
         if runtime and not runtime.has_weights:
             await self._shared.loader.run(runtime.require_same_file)  # before anyone makes way for it
         for other in division.unloaded:
-            await self._unload(other)
+            await other.close()
+            self._events.add("model unloaded", model=other.name, reason="swap")
         for other in division.shrunk:
             await other.close_pool()
         if division.unloaded or division.shrunk:
@@ -202,24 +200,6 @@ class ModelLoader:
             self._short_since.pop(shortfall.file, None)
         await self._open(shortfall, division.lease)
         return True
-
-    async def _unload_unused(self, shortfall: Shortfall, missing: int) -> bool:
-        """What closing a model frees is known only afterwards, so it is tried with those that nobody uses."""
-        unused = [
-            other
-            for other in self._models.resident
-            if other is not shortfall.runtime
-            and not (other.turn_jobs or other.tokenizing)
-            and time.monotonic() - other.used_at > _UNUSED_SECONDS
-        ]
-        if sum(other.unfilled_bytes for other in unused) < missing:
-            return False
-        await self._unload(min(unused, key=lambda other: other.used_at))
-        return True
-
-    async def _unload(self, runtime: ModelRuntime) -> None:
-        await runtime.close()
-        self._events.add("model unloaded", model=runtime.name, reason="swap")
 
     async def _least_lease(self, shortfall: Shortfall, base: MemoryPlan) -> Lease:
         file, runtime = shortfall.file, shortfall.runtime

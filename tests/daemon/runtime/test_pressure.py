@@ -11,7 +11,6 @@ from llmuxd.protocol.limits import MIB
 from llmuxd.tools.pull.catalog import RECIPES
 from llmuxd.tools.pull.fetch import pull_recipe
 from support.daemon import wait_until
-from support.models import granite_model_path
 from support.small_board import SmallBoard
 from support.tiny_daemon import computed
 
@@ -170,22 +169,12 @@ def test_a_model_makes_no_way_for_one_that_cannot_fit_and_makes_way_for_one_that
     board.leave(260)
     wire.call("wake")
     board.leave(215)
+    loads = model_of(wire)["loads"]
     assert wire.error(wire.send("generate", model="second", prompt="Hello"))["code"] == "out_of_memory"
     assert wire.call("generate", prompt="Hello", max_tokens=1)["text"]
+    assert model_of(wire)["loads"] == loads
     board.leave(270)
     assert wire.call("generate", model="second", prompt="Hello", max_tokens=1)["text"]
-
-
-def test_an_unused_model_makes_way_once_memory_has_come_back(connect, board, smol_model, tmp_path):
-    (tmp_path / "small.gguf").symlink_to(smol_model)
-    board.leave(700)
-    _, wire = connect(granite_model_path(), model_dir=tmp_path, memory="400M", env=board.env)
-    wire.call("generate", model="small", prompt="Hello", max_tokens=1)
-    board.leave(330)
-    turn = wire.send("generate", prompt="Hello", max_tokens=1)
-    wait_until(lambda: wire.call("status")["health"]["cause"] == "memory")
-    board.leave(385)
-    assert wire.result(turn)["finish"] == "length"
 
 
 def test_a_model_does_not_keep_making_way_for_one_that_does_not_fit(small_and_large, board):
