@@ -1,5 +1,6 @@
 """The `models` method: what can be told of each model without loading it."""
 
+import asyncio
 import contextlib
 import os
 import time
@@ -20,25 +21,29 @@ class ModelList:
     def __init__(self, models: Models, workers: TextWorkers) -> None:
         self._models = models
         self._workers = workers
+        self._lock = asyncio.Lock()
         self._kinds: dict[ModelFile, str] = {}
         self._is_whole: dict[ModelFile, bool] = {}
 
     async def describe(self) -> Result:
-        served = self._models.catalog.scan()
-        self._kinds = {file: kind for file, kind in self._kinds.items() if file in served}
-        self._is_whole = {file: whole for file, whole in self._is_whole.items() if file in served}
         deadline = time.monotonic() + _CHECK_SECONDS
-        return {"models": [await self._describe(file, aliases, deadline) for file, aliases in served.items()]}
+        async with self._lock:  # so that calls share one check of a file
+            served = self._models.catalog.scan()
+            self._kinds = {file: kind for file, kind in self._kinds.items() if file in served}
+            self._is_whole = {file: whole for file, whole in self._is_whole.items() if file in served}
+            return {
+                "models": [await self._describe(file, aliases, deadline) for file, aliases in served.items()]
+            }
 
     async def _describe(self, file: ModelFile, aliases: list[str], deadline: float) -> ModelInfo:
         models = self._models
         if not (file in self._is_whole or models.of_file(file)) and time.monotonic() < deadline:
-            with contextlib.suppress(PermissionError):
-                whole = await self._workers.run(_DAEMON, None, is_whole, file.path)
-                self._is_whole[file] = whole
+            with contextlib.suppress(OSError):
+                self._is_whole[file] = await self._workers.run(_DAEMON, None, is_whole, file.path)
         if file not in self._kinds:
             header = await self._workers.run(_DAEMON, None, read_header, file.path)
             self._kinds[file] = header.kind
+        refusal = models.refusal(file) if self._kinds[file] == "chat" else None
         return {
             "name": file.name,
             "kind": self._kinds[file],
@@ -47,5 +52,5 @@ class ModelList:
             "default": file.name == models.default.name,
             "bytes": file.size,
             "readable": os.access(file.path, os.R_OK),
-            "problem": models.refusal(file) if self._is_whole.get(file, True) else f"{file.name} {NOT_WHOLE}",
+            "problem": refusal if self._is_whole.get(file, True) else f"{file.name} {NOT_WHOLE}",
         }

@@ -65,8 +65,10 @@ def _sleep(models: Models, caller: Caller, params: Params) -> Operation:
 def _wake(models: Models, caller: Caller, params: Params) -> Operation:
     if models.holders:
         _require_operator(caller, "end a hold")
-    if (name := params.get("model")) is not None:
-        models.find(name)  # a misspelt name ends no hold, but a broken default must not keep one
+    # A misspelt name ends no hold, but a model that cannot be loaded must not keep one.
+    name = params.get("model")
+    if name is not None and not (models.catalog.find(name) or models.named(name)):
+        raise models.catalog.not_found(name)
 
     async def load() -> Result:
         (await models.get(name, Need.WEIGHTS, Rank.INTERACTIVE)).mark_needed(Rank.INTERACTIVE)

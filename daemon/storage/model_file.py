@@ -1,5 +1,6 @@
 """A GGUF file, and what can be told of it without loading it."""
 
+import errno
 import os
 import re
 import struct
@@ -81,12 +82,15 @@ def read_header(path: Path) -> Header:
 
 def is_whole(path: Path) -> bool:
     """Whether each of its files reaches its last tensor. Unlike the engine's check, it takes no memory."""
+    files, name = shards(path), _SHARD_NAME.fullmatch(path.name)
     try:
-        return all(map(_reaches_last_tensor, shards(path)))
-    except PermissionError:
-        raise
+        return len(files) >= (int(name[4]) if name else 1) and all(map(_reaches_last_tensor, files))
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which a damaged length gives, as a seek out of range
+            raise
     except _DAMAGE:
-        return False
+        pass
+    return False
 
 
 def _reaches_last_tensor(path: Path) -> bool:

@@ -118,13 +118,24 @@ def test_a_damaged_model_fails_its_own_request_and_harms_no_other(served, store,
 
 
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("junk")], ids=["gone", "junk"])
-def test_wake_ends_a_hold_although_the_default_model_cannot_be_loaded(served, store, spoil):
+def test_wake_ends_a_hold_although_the_model_cannot_be_loaded(served, store, spoil):
     _, wire = served
-    wire.call("sleep", hold=True)
+    wire.call("sleep")
     spoil(store / "first.gguf")
-    assert wire.refusal("wake", model="misspelt") and wire.call("status")["sleep"]["held"]
-    assert "first" in wire.refusal("wake")["message"]
-    assert say(wire, model="second")
+    (store / "bad.gguf").write_text("junk")
+    for model in ({}, {"model": "bad"}) * 2:  # a refusal is remembered
+        wire.call("sleep", hold=True)
+        assert wire.refusal("wake", model="misspelt") and wire.call("status")["sleep"]["held"]
+        assert model.get("model", "first") in wire.refusal("wake", **model)["message"]
+        assert say(wire, model="second")
+
+
+def test_a_missing_shard_is_a_problem_and_a_misdirected_turn_is_not(served, store):
+    _, wire = served
+    write_tiny_model(store / "split-00001-of-00002.gguf", "llama")
+    write_header(store / "encoder.gguf", causal_attention=False)
+    assert "not a chat model" in wire.refusal("generate", model="encoder", prompt="a")["message"]
+    assert list(problems_of(wire)) == ["split-00001-of-00002"]
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_sum(connect, store, smol_model):
