@@ -245,7 +245,7 @@ def test_waiting_turns_are_served_model_by_model_and_interactive_ones_first(smol
 
 
 def test_a_pool_that_was_shrunk_for_a_neighbour_grows_again_for_a_long_turn(connect, store):
-    _, wire = connect(store / "first.gguf", model_dir=store, memory="94M")
+    _, wire = connect(store / "first.gguf", model_dir=store, memory="97M")
     window = wire.call("hello")["context"]
     say(wire, model="second"), say(wire)
     length = models_of(wire)["first"]["pool_tokens"] + 100
