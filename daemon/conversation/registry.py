@@ -74,7 +74,7 @@ class Registry:
         priority, session_id, name = params.get("priority"), params.get("session"), params.get("name")
         if not (isinstance(priority, str) and priority in PRIORITIES):
             session = None
-            if isinstance(session_id, int | float):
+            if isinstance(session_id, (int, float)):
                 session = self._sessions.get(session_id)  # type: ignore[arg-type]
             elif isinstance(name, str):
                 session = self.named(caller.uid, name)

@@ -15,6 +15,6 @@ def weigh(value: object) -> int:
         size += len(value.encode(errors="replace"))
     elif isinstance(value, dict):
         size += sum(map(weigh, value)) + sum(map(weigh, value.values()))
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         size += sum(map(weigh, value))
     return size + -size % _ALIGNMENT
