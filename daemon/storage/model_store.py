@@ -10,6 +10,8 @@ SHORT_NAMES = {
     "granite-en": "granite-4.0-350m-en-Q5_K_M",
     "smollm2": "SmolLM2-135M-Instruct-Q8_0",
     "smollm2-q4": "SmolLM2-135M-Instruct-Q4_0",
+    "minilm": "all-MiniLM-L6-v2-Q8_0",
+    "minilm-multilingual": "paraphrase-multilingual-MiniLM-L12-v2-Q8_0",
 }
 
 

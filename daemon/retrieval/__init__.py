@@ -1,0 +1,1 @@
+"""Embeddings, and the collections that are classified and searched by them."""

@@ -1,0 +1,1 @@
+"""`llmuxctl tune`: makes a LoRA adapter from examples, on a PC."""
