@@ -10,6 +10,7 @@ from llmuxd.daemon.common.tokens import Tokens, common_prefix
 from llmuxd.daemon.conversation.chat_model import ChatModel
 from llmuxd.daemon.conversation.choice import BranchPoint
 from llmuxd.daemon.conversation.generation import Prompt, ReplyOptions
+from llmuxd.daemon.conversation.messages import messages_of
 from llmuxd.daemon.conversation.operation import Caller, Operation, Params, Result
 from llmuxd.daemon.conversation.reply_options import reply_options, tools_of
 from llmuxd.daemon.conversation.services import Services
@@ -129,10 +130,7 @@ class Chat:
             raise invalid("messages", "or prompt is required, and only one of them")
         if "prompt" in params and params.get("tools"):
             raise invalid("tools", "need messages, since a raw prompt bypasses the chat template")
-        messages = [
-            Message(entry["role"], entry["text"], entry.get("tool_calls"))
-            for entry in params.get("messages", ())
-        ]
+        messages = messages_of(params, "messages")
         system = messages.pop(0).text if messages and messages[0].role == "system" else None
         history = History(Preamble(system, tools_of(params)), tuple(messages))
         options = reply_options(params, history.preamble)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import Origin
 from llmuxd.daemon.conversation.chat_model import ChatModel
+from llmuxd.daemon.conversation.messages import message_of
 from llmuxd.daemon.conversation.operation import Caller, Operation, Params, Result
 from llmuxd.daemon.conversation.services import Services
 from llmuxd.daemon.conversation.session import Session
@@ -22,9 +23,10 @@ class Edits:
     def append(self, caller: Caller, params: Params) -> Operation:
         session = self._services.registry.get(caller, params["session"])
         origin = self._services.registry.origin(caller, params)
+        message = message_of(params)
 
         async def work() -> Result:
-            dropped = await self._add(session, origin, [Message(params["role"], params["text"])], None)
+            dropped = await self._add(session, origin, [message], None)
             return {"tokens": session.token_count, "dropped_turns": dropped}
 
         return self._services.in_order(session, work)

@@ -84,17 +84,14 @@ def signatures(limits: Limits) -> dict[str, Signature]:
         "parallel_tool_calls": p.boolean,
     }
     call = p.record({"name": name, "arguments": _json_map(limits.history_bytes)}, ("name", "arguments"))
-    message = p.record(
-        {
-            "role": p.one_of("system", "user", "assistant", "tool"),
-            "text": text,
-            "tool_calls": p.list_of(call, 0, _MAX_TOOLS),
-        },
-        ("role", "text"),
-    )
+    content = {"text": text, "tool_calls": p.list_of(call, 0, _MAX_TOOLS)}
+    speaker = {"role": p.one_of("user", "assistant", "tool")}
+    message = p.record({"role": p.one_of("system", "user", "assistant", "tool")} | content, ("role",))
     model = {"model": name}
-    opening = model | {
+    adapted = model | {"adapter": name}
+    opening = adapted | {
         "system": text,
+        "examples": p.list_of(p.record(speaker | content, ("role",)), 0, _MAX_MESSAGES),
         "name": name,
         "tools": tools,
         "json_schema": schema,
@@ -111,10 +108,7 @@ def signatures(limits: Limits) -> dict[str, Signature]:
         "hello": Signature({"operator": p.boolean}),
         "session.open": Signature(opening),
         "session.chat": Signature(session | {"text": text, "turn_id": _turn_id} | turn, ("session",)),
-        "session.append": Signature(
-            session | {"role": p.one_of("user", "assistant", "tool"), "text": text},
-            ("session", "role", "text"),
-        ),
+        "session.append": Signature(session | speaker | content, ("session", "role")),
         "session.choose": Signature(
             session | {"text": text, "options": options} | delivery, ("session", "text", "options")
         ),
@@ -127,7 +121,7 @@ def signatures(limits: Limits) -> dict[str, Signature]:
         "session.close": of_session,
         "generate": Signature(
             {"messages": p.list_of(message, 1, _MAX_MESSAGES), "prompt": prompt, "tools": tools}
-            | model
+            | adapted
             | turn
         ),
         "cancel": Signature({"stream": p.integer()}, ("stream",)),

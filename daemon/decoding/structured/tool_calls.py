@@ -96,6 +96,12 @@ def _text_until_tag(after_tag: Node) -> Node:
     return rules[0]
 
 
+def call_text(name: str, arguments: dict[str, Any]) -> str:
+    """One call as Granite and Qwen lay it out, which is also the layout that the writer guesses first."""
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"{OPEN_TAG}\n{call}\n{CLOSE_TAG}"
+
+
 def parse_calls(text: str) -> list[dict[str, Any]]:
     """The complete calls in a reply, each as {name, arguments}. One that was cut short is left out."""
     calls, position, decoder = [], 0, json.JSONDecoder()
