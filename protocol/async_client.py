@@ -9,7 +9,14 @@ from llmuxd.protocol.async_link import AsyncLink
 from llmuxd.protocol.connect import CONNECT_TIMEOUT_S
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.exchange import Call, Piece, Progress
-from llmuxd.protocol.operations import ClientOperations, SessionOperations, abort_call, generate_call, request
+from llmuxd.protocol.operations import (
+    ClientOperations,
+    CollectionOperations,
+    SessionOperations,
+    abort_call,
+    generate_call,
+    request,
+)
 from llmuxd.protocol.shapes import ChatOptions, GenerateOptions, Reply, SessionOptions
 
 
@@ -33,6 +40,10 @@ class AsyncClient(ClientOperations):
         """`generate`, piece by piece."""
         return AsyncStream(self._link, generate_call(messages, options), on_progress)
 
+    def collection(self, name: str) -> AsyncCollection:
+        """A handle on the collection of that name, which its first `put` creates."""
+        return AsyncCollection(self._link, name)
+
     async def close(self) -> None:
         """Hangs up, which aborts this client's turns and ends its unnamed sessions."""
         await self._link.close()
@@ -47,6 +58,14 @@ class AsyncClient(ClientOperations):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+class AsyncCollection(CollectionOperations):
+    """A named, durable set of texts that belongs to this uid."""
+
+    def __init__(self, link: AsyncLink, name: str) -> None:
+        self.name = name
+        self._link = link
 
 
 class AsyncSession(SessionOperations):

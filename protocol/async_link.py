@@ -7,7 +7,7 @@ from typing import Any, cast
 from llmuxd.protocol.address import SocketPath
 from llmuxd.protocol.connect import RETRY_INTERVAL_S, Dialer
 from llmuxd.protocol.errors import LlmuxdError
-from llmuxd.protocol.exchange import SMALL_REQUEST_BYTES, Call, Exchange, message_limit_call
+from llmuxd.protocol.exchange import SMALL_REQUEST_BYTES, Call, Exchange, Steps, message_limit_call
 from llmuxd.protocol.framing import message_too_large
 
 
@@ -33,6 +33,19 @@ class AsyncLink(asyncio.Protocol):
     async def run[T](self, call: Call[T]) -> T:
         await self.wait(call, self.start(call))
         return call.result()
+
+    async def run_steps[T](self, steps: Steps[T]) -> T:
+        try:
+            call = next(steps)
+            while True:
+                try:
+                    result = await self.run(call)
+                except LlmuxdError as error:
+                    call = steps.throw(error)
+                else:
+                    call = steps.send(result)
+        except StopIteration as end:
+            return cast(T, end.value)
 
     def start(self, call: Call[Any]) -> asyncio.Event:
         """Sends the request, and returns an event that is set when the call ends."""

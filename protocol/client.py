@@ -9,7 +9,14 @@ from llmuxd.protocol.connect import CONNECT_TIMEOUT_S
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.exchange import Call, Piece, Progress
 from llmuxd.protocol.link import Link
-from llmuxd.protocol.operations import ClientOperations, SessionOperations, abort_call, generate_call, request
+from llmuxd.protocol.operations import (
+    ClientOperations,
+    CollectionOperations,
+    SessionOperations,
+    abort_call,
+    generate_call,
+    request,
+)
 from llmuxd.protocol.shapes import ChatOptions, GenerateOptions, Reply, SessionOptions
 
 
@@ -34,6 +41,10 @@ class Client(ClientOperations):
         """`generate`, piece by piece."""
         return Stream(self, generate_call(messages, options), on_progress)
 
+    def collection(self, name: str) -> Collection:
+        """A handle on the collection of that name, which its first `put` creates."""
+        return Collection(self, name)
+
     def close(self) -> None:
         """Hangs up, which aborts this client's turns and ends its unnamed sessions."""
         self._link.close()
@@ -47,6 +58,15 @@ class Client(ClientOperations):
     def __del__(self) -> None:
         if hasattr(self, "_link"):
             self._link.hang_up()
+
+
+class Collection(CollectionOperations):
+    """A named, durable set of texts that belongs to this uid."""
+
+    def __init__(self, client: Client, name: str) -> None:
+        self.name = name
+        self._client = client  # a client that nothing refers to hangs up
+        self._link: Link = client._link
 
 
 class Session(SessionOperations):

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from llmuxd.protocol.codec import Decoder, Notification, Response, encode_request
@@ -48,6 +48,10 @@ class Call[T]:
         if self.response.error:
             raise self.response.error
         return self.read(self.response.result)
+
+
+# An operation of several requests. It yields each, and is sent its result or thrown its error.
+type Steps[T] = Generator[Call[Any], Any, T]
 
 
 def message_limit_call() -> Call[int]:

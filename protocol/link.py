@@ -8,11 +8,12 @@ import contextlib
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, cast
 
 from llmuxd.protocol.address import SocketPath
 from llmuxd.protocol.connect import RETRY_INTERVAL_S, Dialer
-from llmuxd.protocol.exchange import SMALL_REQUEST_BYTES, Call, Exchange, message_limit_call
+from llmuxd.protocol.errors import LlmuxdError
+from llmuxd.protocol.exchange import SMALL_REQUEST_BYTES, Call, Exchange, Steps, message_limit_call
 from llmuxd.protocol.framing import message_too_large
 
 
@@ -38,6 +39,19 @@ class Link:
             self.abandon(call)
             raise
         return call.result()
+
+    def run_steps[T](self, steps: Steps[T]) -> T:
+        try:
+            call = next(steps)
+            while True:
+                try:
+                    result = self.run(call)
+                except LlmuxdError as error:
+                    call = steps.throw(error)
+                else:
+                    call = steps.send(result)
+        except StopIteration as end:
+            return cast(T, end.value)
 
     def start(self, call: Call[Any]) -> threading.Lock:
         """Sends the request, and returns a lock that is held until the call ends."""

@@ -1,25 +1,31 @@
 """The clients' methods, written once for both kinds of client.
 
-Each only describes a request. `@operation` makes it return the result on a blocking client and a coroutine
+Each only describes its requests. `@operation` makes it return the result on a blocking client and a coroutine
 on an asyncio one, for type checkers too.
 """
 
 import functools
+import struct
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Unpack, overload
 
+from llmuxd.protocol.batches import in_batches
 from llmuxd.protocol.errors import Code, LlmuxdError
-from llmuxd.protocol.exchange import Call
+from llmuxd.protocol.exchange import Call, Steps
 from llmuxd.protocol.shapes import (
     Appended,
     ChatMessage,
     ChatOptions,
     Choice,
-    ChooseOptions,
+    Classification,
+    CollectionInfo,
     GenerateOptions,
     Hello,
+    Hit,
     Reply,
+    Scheduling,
+    Stored,
 )
 lazy from llmuxd.protocol.status import Diagnostics, ModelInfo, SessionInfo, Status
 
@@ -43,10 +49,11 @@ class _Operation[**P, T](Protocol):
     def __get__(self, instance: _Asyncio, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
 
 
-def operation[**P, T](describe: Callable[Concatenate[Any, P], Call[T]]) -> _Operation[P, T]:
+def operation[**P, T](describe: Callable[Concatenate[Any, P], Call[T] | Steps[T]]) -> _Operation[P, T]:
     @functools.wraps(describe)
     def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return self._link.run(describe(self, *args, **kwargs))
+        work = describe(self, *args, **kwargs)
+        return self._link.run(work) if isinstance(work, Call) else self._link.run_steps(work)
 
     return method
 
@@ -71,6 +78,18 @@ def _appended(result: dict[str, Any]) -> Appended:
 
 def _choice(result: dict[str, Any]) -> Choice:
     return Choice._make(result[field] for field in Choice._fields)
+
+
+def _vectors(result: dict[str, Any]) -> list[list[float]]:
+    return [list(struct.unpack(f"<{len(packed) // 4}f", packed)) for packed in result["vectors"]]
+
+
+def _classification(result: dict[str, Any]) -> Classification:
+    return Classification._make(result[field] for field in Classification._fields)
+
+
+def _hits(result: dict[str, Any]) -> list[Hit]:
+    return [Hit._make(hit[field] for field in Hit._fields) for hit in result["hits"]]
 
 
 def request[T](method: str, read: Callable[[Any], T] = _as_is, /, **params: Any) -> Call[T]:
@@ -145,11 +164,69 @@ class ClientOperations:
         """One reply to `messages`, or to a raw `prompt`, without a session."""
         return generate_call(messages, options)
 
+    @operation
+    def embed(
+        self, texts: Sequence[str], model: str | None = None, **settings: Unpack[Scheduling]
+    ) -> Steps[list[list[float]]]:
+        """A vector of unit length for each text, however many there are."""
+        whole = request("embed", _vectors, texts=texts, model=model, encoding="float32", **settings)
+        batches = yield from in_batches(whole, "texts")
+        return [vector for batch in batches for vector in batch]
+
+    @operation
+    def collections(self) -> Call[list[CollectionInfo]]:
+        return request("collection.list", itemgetter("collections"))
+
+
+class CollectionOperations:
+    name: str
+
+    @operation
+    def put(
+        self,
+        items: Sequence[Mapping[str, Any]],
+        *,
+        model: str | None = None,
+        replace: bool | None = None,
+        **settings: Unpack[Scheduling],
+    ) -> Steps[Stored]:
+        """Adds or updates items of `text`, `label` and `id`. With `replace`, it drops all the others."""
+        whole: Call[dict[str, Any]] = request(
+            "collection.put", name=self.name, items=items, model=model, replace=replace, **settings
+        )
+        # Each part of a replacement would drop the other parts.
+        results = [(yield whole)] if replace else (yield from in_batches(whole, "items"))
+        count = Stored(results[-1]["count"])
+        count.embedded = sum(result["embedded"] for result in results)
+        return count
+
+    @operation
+    def classify(
+        self, text: str, *, threshold: float | None = None, **settings: Unpack[Scheduling]
+    ) -> Call[Classification]:
+        """The label whose examples are most like `text`, or None if it is like none of them."""
+        return request(
+            "collection.classify", _classification, name=self.name, text=text, threshold=threshold, **settings
+        )
+
+    @operation
+    def search(self, text: str, limit: int | None = None, **settings: Unpack[Scheduling]) -> Call[list[Hit]]:
+        """The items that are nearest to `text` in meaning, best first."""
+        return request("collection.search", _hits, name=self.name, text=text, limit=limit, **settings)
+
+    @operation
+    def remove(self, ids: Sequence[str] | None = None) -> Call[int]:
+        """Removes those items. Without `ids`, it erases the collection."""
+        return request("collection.remove", itemgetter("count"), name=self.name, ids=ids)
+
 
 class SessionOperations:
     def __init__(self, opened: dict[str, Any], name: str | None) -> None:
         self.id: int = opened["session"]
         self.resumed: bool = opened.get("resumed", False)
+        # How much of the window the tools and the system prompt take. A fork is not told.
+        self.tool_tokens: int | None = opened.get("tool_tokens")
+        self.system_tokens: int | None = opened.get("system_tokens")
         self.name = name
         self._latest_turn: Call[Reply] | None = None
 
@@ -171,12 +248,16 @@ class SessionOperations:
         return self._chat_call(text, options)
 
     @operation
-    def append(self, role: str, text: str) -> Call[Appended]:
+    def append(
+        self, role: str, text: str | None = None, *, tool_calls: Sequence[Mapping[str, Any]] | None = None
+    ) -> Call[Appended]:
         """Adds a message without asking for a reply. The result is the token count, with `dropped_turns`."""
-        return request("session.append", _appended, session=self.id, role=role, text=text)
+        return request(
+            "session.append", _appended, session=self.id, role=role, text=text, tool_calls=tool_calls
+        )
 
     @operation
-    def choose(self, text: str, options: Sequence[str], **settings: Unpack[ChooseOptions]) -> Call[Choice]:
+    def choose(self, text: str, options: Sequence[str], **settings: Unpack[Scheduling]) -> Call[Choice]:
         """Scores `options` as replies to `text`. The history is unchanged."""
         return request("session.choose", _choice, session=self.id, text=text, options=options, **settings)
 

@@ -1,6 +1,6 @@
 """What the clients take and give back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
 Priority = Literal["interactive", "normal", "background"]
@@ -42,6 +42,7 @@ class Reply(NamedTuple):
     usage: Usage
     timing: Timing
     adjusted: Sequence[str] = ()  # JSON pointers of the numbers that were moved to the nearest allowed one
+    confidence: float | None = None  # 0 to 1, under a schema, a grammar or tools
 
 
 class Appended(int):
@@ -58,6 +59,37 @@ class Choice(NamedTuple):
     probabilities: list[float]
 
 
+class Stored(int):
+    """A collection's count of items, which also says how many of those that were put had to be embedded."""
+
+    embedded: int = 0
+
+
+class LabelScore(TypedDict):
+    label: str
+    score: float
+
+
+class Classification(NamedTuple):
+    label: str | None  # None when the text is like none of the examples
+    confidence: float  # the best label's score, comparable with `threshold`
+    ranking: list[LabelScore]
+    threshold: float
+
+
+class Hit(NamedTuple):
+    id: str
+    text: str
+    label: str | None
+    score: float
+
+
+class CollectionInfo(TypedDict):
+    name: str
+    model: str
+    count: int
+
+
 class Hello(TypedDict):
     protocol: int
     version: str
@@ -69,7 +101,9 @@ class Hello(TypedDict):
 
 class SessionOptions(TypedDict, total=False):
     model: str | None
+    adapter: str | None
     name: str | None
+    examples: Sequence[Mapping[str, Any]] | None
     tools: Sequence[dict[str, Any]] | None
     json_schema: dict[str, Any] | None
     priority: Priority | None
@@ -79,7 +113,7 @@ class SessionOptions(TypedDict, total=False):
     on_mismatch: Literal["error", "reset", "keep_history"] | None
 
 
-class ChooseOptions(TypedDict, total=False):
+class Scheduling(TypedDict, total=False):
     priority: Priority | None
     timeout_ms: int | None
 
@@ -96,7 +130,7 @@ class ToolSubset(_ToolNames, total=False):
     required: bool
 
 
-class TurnOptions(ChooseOptions, total=False):
+class TurnOptions(Scheduling, total=False):
     max_tokens: int | None
     temperature: float | None
     top_k: int | None
@@ -119,5 +153,6 @@ class ChatOptions(TurnOptions, total=False):
 
 class GenerateOptions(TurnOptions, total=False):
     model: str | None
+    adapter: str | None
     prompt: str | None
     tools: Sequence[dict[str, Any]] | None

@@ -10,10 +10,12 @@ from llmuxd import AsyncClient, Client, Reply
 def blocking(client: Client) -> Reply:
     client.open().chat("hi", max_token=1)  # type: ignore[call-arg]
     client.wake(client.models()[0]["name"])
+    client.collection("a").put([{"text": "b"}]).embedded + client.embed(["b"])[0][0]
     return client.open(name="a", model="b").chat("hi", max_tokens=1)
 
 async def with_asyncio(client: AsyncClient) -> Reply:
     client.status()  # type: ignore[unused-coroutine]
+    (await client.collection("a").search("b"))[0].score + (await client.embed(["b"]))[0][0]
     async with client.open() as session:
         return await session.chat("hi")
 """
