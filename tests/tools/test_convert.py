@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
-from llmuxd.tools.pull.catalog import RECIPES
+from llmuxd.tools.pull.catalog import CHAT_RECIPES, RECIPES
 from llmuxd.tools.pull.fetch import pull_recipe
 from support.bare_model import BareModel
 
@@ -43,7 +43,7 @@ def test_tokens_match_the_publishers_tokenizer(name):
         assert load(name).tokenize(text) == published.encode(text).ids, text
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", CHAT_RECIPES)
 @pytest.mark.parametrize(
     ("question", "answer"),
     [
@@ -55,7 +55,7 @@ def test_known_answers(name, question, answer):
     assert answer in load(name).answer(question)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", CHAT_RECIPES)
 def test_a_number_is_copied_from_earlier_text(name):
     """This goes wrong at once if the rotary embedding's rows are misordered."""
     model = load(name)
@@ -103,7 +103,7 @@ def test_granite_prints_tool_markup_but_not_its_control_tokens(name):
     assert model.text(tokens) == "<tool_call></tool_call>"
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.parametrize("recipe", CHAT_RECIPES.values(), ids=CHAT_RECIPES)
 def test_the_daemon_can_run_a_model_in_the_least_memory_that_it_is_chosen_for(recipe):
     options = ["--check", f"--model={pull_recipe(recipe)}", f"--memory={recipe.least_memory_bytes}"]
     checked = subprocess.run(

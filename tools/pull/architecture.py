@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from llmuxd.tools.ctl.exit_codes import bad_input
-from llmuxd.tools.pull.folder import USE_UPSTREAM, Folder
+from llmuxd.tools.pull.folder import USE_UPSTREAM, Folder, count, positive
 from llmuxd.tools.pull.safetensors import Array
 
 _ENGINE_NAMES = {"llama": "llama", "granite": "granite", "granitemoehybrid": "granite"}
@@ -28,8 +28,8 @@ _DEFAULTS: dict[str, Any] = {
     "shared_intermediate_size": 1024,
     **dict.fromkeys(_GRANITE_SCALES, 1.0),
 }
-_MAX_LAYERS = 512  # the engine's
-_MAX_VOCABULARY = 2**20
+MAX_LAYERS = 512  # the engine's
+MAX_VOCABULARY = 2**20
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,7 @@ class Architecture:
 
 def read_architecture(folder: Folder) -> Architecture:
     with folder.interpreting("config.json"):
-        given = {key: value for key, value in folder.json("config.json").items() if value is not None}
-        config = _DEFAULTS | given
+        config = _DEFAULTS | folder.settings("config.json")
         # transformers 5 gathers in one object what 4 spreads over the file.
         rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
         if obstacle := _obstacle(config, rope):
@@ -112,43 +111,34 @@ def _obstacle(config: dict[str, Any], rope: dict[str, Any]) -> str | None:
 
 
 def _interpret(config: dict[str, Any], rope: dict[str, Any]) -> Architecture:
-    def count(key: str, default: int | None = None, most: int = 2**31) -> int:
-        value = config[key] if default is None else config.get(key, default)
-        if not isinstance(value, int) or not 0 < value <= most:
-            raise ValueError(f"{key} is {value!r}")
-        return value
-
     engine_name, is_hybrid = _ENGINE_NAMES[config["model_type"]], config["model_type"] == "granitemoehybrid"
-    width, heads = count("hidden_size"), count("num_attention_heads")
-    kv_heads, head_size = count("num_key_value_heads", heads), count("head_dim", width // heads, 4096)
+    width, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
+    kv_heads, head_size = (
+        count(config, "num_key_value_heads", heads),
+        count(config, "head_dim", width // heads, 4096),
+    )
     if heads % kv_heads or head_size % 2:
         raise ValueError(f"it has {heads} heads of size {head_size} and {kv_heads} for keys and values")
     scales = _GRANITE_SCALES if engine_name == "granite" else {}
     return Architecture(
         engine_name=engine_name,
-        layers=count("num_hidden_layers", most=_MAX_LAYERS),
-        context=count("max_position_embeddings"),
+        layers=count(config, "num_hidden_layers", most=MAX_LAYERS),
+        context=count(config, "max_position_embeddings"),
         width=width,
-        feed_forward=count("shared_intermediate_size" if is_hybrid else "intermediate_size"),
+        feed_forward=count(config, "shared_intermediate_size" if is_hybrid else "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        vocab_size=count("vocab_size", most=_MAX_VOCABULARY),
-        norm_epsilon=_positive(config, "rms_norm_eps"),
-        rope_base=_positive(rope, "rope_theta"),
+        vocab_size=count(config, "vocab_size", most=MAX_VOCABULARY),
+        norm_epsilon=positive(config, "rms_norm_eps"),
+        rope_base=positive(rope, "rope_theta"),
         rope_divisors=_rope_divisors(rope, head_size),
-        scales={engine_key: _positive(config, key) for key, engine_key in scales.items()},
+        scales={engine_key: positive(config, key) for key, engine_key in scales.items()},
         is_tied=bool(config.get("tie_word_embeddings")),
         has_fused_mlp=is_hybrid,
         has_attention_bias=bool(config.get("attention_bias")),
         has_mlp_bias=bool(config.get("mlp_bias")) and not is_hybrid,
     )
-
-
-def _positive(config: dict[str, Any], key: str) -> float:
-    if not isinstance(config[key], int | float) or not 0 < config[key] < 1e38:
-        raise ValueError(f"{key} is {config[key]!r}")
-    return float(config[key])
 
 
 def _rope_type(rope: dict[str, Any]) -> str:
@@ -158,11 +148,11 @@ def _rope_type(rope: dict[str, Any]) -> str:
 def _rope_divisors(rope: dict[str, Any], head_size: int) -> Array | None:
     if _rope_type(rope) == "default":
         return None
-    factor = _positive(rope, "factor")
+    factor = positive(rope, "factor")
     if _rope_type(rope) == "linear":
         return np.full(head_size // 2, factor, np.float32)
     # Llama 3 slows the waves that turned little in the trained context, spares fast ones, and blends between.
-    frequencies = _positive(rope, "rope_theta") ** (-np.arange(0, head_size, 2) / head_size)
-    turns = _positive(rope, "original_max_position_embeddings") * frequencies / (2 * math.pi)
+    frequencies = positive(rope, "rope_theta") ** (-np.arange(0, head_size, 2) / head_size)
+    turns = positive(rope, "original_max_position_embeddings") * frequencies / (2 * math.pi)
     spared = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return np.asarray(1 / (spared + (1 - spared) / factor), np.float32)

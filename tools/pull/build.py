@@ -14,7 +14,7 @@ from llmuxd.daemon.runtime.engine.model import Model
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.ctl.exit_codes import bad_input, failure
 from llmuxd.tools.pull.catalog import Recipe
-from llmuxd.tools.pull.convert import Converter
+from llmuxd.tools.pull.convert import Converter, converter_for
 from llmuxd.tools.pull.folder import Folder
 from llmuxd.tools.pull.hub import download
 from llmuxd.tools.pull.quantise import quantise
@@ -33,14 +33,14 @@ def build_recipe(recipe: Recipe, work: Path) -> Path:
     for file in recipe.files:
         folder.path(file)
     metadata = {"general.name": recipe.repository.rpartition("/")[2]}
-    return build(Converter(folder, recipe.common_tokens), recipe.quantisation, metadata, work)
+    return build(converter_for(folder, recipe.common_tokens), recipe.quantisation, metadata, work)
 
 
 def build(converter: Converter, quantisation: str, metadata: dict[str, str], work: Path) -> Path:
     unquantised, model = work / "unquantised", work / "quantised"
     for left_by_a_kill in (unquantised, model):
         left_by_a_kill.unlink(missing_ok=True)
-    _require_disk(work, converter.fetch_weights() + weight_bytes(converter.architecture, quantisation))
+    _require_disk(work, converter.folder.fetch_weights() + weight_bytes(converter.architecture, quantisation))
     try:
         with _progress_bar("Converting") as progress:
             converter.write(unquantised, metadata, progress)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from llmuxd.board.memory import default_budget
 from llmuxd.daemon.config import byte_size
-from llmuxd.daemon.storage.model_store import set_default_model
+from llmuxd.daemon.storage.model_file import read_header
+from llmuxd.daemon.storage.model_store import default_model, set_default_model
 from llmuxd.tools.ctl.exit_codes import Exit, bad_input
 from llmuxd.tools.ctl.extras import missing_extra
 from llmuxd.tools.pull.catalog import RECIPES, Recipe, best_fitting
@@ -54,10 +55,16 @@ def run(args: argparse.Namespace) -> int:
         model = _pull(args)
     except ModuleNotFoundError as error:
         raise missing_extra("pull", error) from None
-    if not args.no_default:
+    if not args.no_default and _suits_as_default(model):
         set_default_model(model)
     print(json.dumps({"path": str(model), "bytes": model.stat().st_size}) if args.json else model)
     return Exit.OK
+
+
+def _suits_as_default(model: Path) -> bool:
+    """Apps that chat must not lose their model to one that only embeds. An adapter cannot run alone."""
+    kind = read_header(model).kind
+    return kind == "chat" or (kind == "embedding" and default_model() is None)
 
 
 def _pull(args: argparse.Namespace) -> Path:

@@ -1,61 +1,59 @@
-"""Turns a folder of Llama or dense Granite weights into an unquantised GGUF file, without PyTorch."""
+"""Turns a folder of a model's weights into an unquantised GGUF file, without PyTorch."""
 
-import contextlib
-from collections.abc import Callable
 from pathlib import Path
 
-import gguf
-import numpy as np
-
-from llmuxd.tools.ctl.exit_codes import bad_input
 from llmuxd.tools.pull.architecture import read_architecture
+from llmuxd.tools.pull.bert import read_bert
+from llmuxd.tools.pull.bert_tokenizer import read_bert_tokenizer
 from llmuxd.tools.pull.folder import Folder
-from llmuxd.tools.pull.safetensors import Array, read_tensors, to_float32
+from llmuxd.tools.pull.gguf_file import Progress, open_writer, write_tensors
+from llmuxd.tools.pull.safetensors import read_tensors
+from llmuxd.tools.pull.sentence_modules import MODULES, read_sentence_modules
 from llmuxd.tools.pull.tensors import Tensors
 from llmuxd.tools.pull.tokenizer import read_tokenizer
 
-_CHECKED_ROWS = 1024
+type Converter = ChatConverter | EmbeddingConverter
 
 
-class Converter:
-    """Making one checks all that can be checked without the weights."""
+def converter_for(folder: Folder, common_tokens: int | None = None) -> Converter:
+    """Checks all that can be checked without the weights."""
+    folder.weight_files()  # first, since a folder that lacks them often lacks the other files too
+    is_embedding = MODULES in folder or folder.json("config.json").get("model_type") == "bert"
+    return EmbeddingConverter(folder) if is_embedding else ChatConverter(folder, common_tokens)
+
+
+class ChatConverter:
+    """For Llama and dense Granite."""
 
     def __init__(self, folder: Folder, common_tokens: int | None = None) -> None:
-        folder.weight_files()  # first, since an adapter's folder lacks the other files too
-        self._folder = folder
+        self.folder = folder
         self.architecture = read_architecture(folder)
         tokenizer = read_tokenizer(folder, self.architecture.vocab_size)
         self.tokenizer = tokenizer if common_tokens is None else tokenizer.cut(common_tokens)
+        self.notes = tokenizer.notes
 
-    def fetch_weights(self) -> int:
-        """Gives their bytes, which the unquantised file has about as many of."""
-        return sum(self._folder.path(file).stat().st_size for file in self._folder.weight_files())
-
-    def write(self, target: Path, metadata: dict[str, str], progress: Callable[[int, int], None]) -> None:
-        """Calls `progress` with the tensors done and their total."""
-        tensors = Tensors(self.architecture, read_tensors(self._folder))
+    def write(self, target: Path, metadata: dict[str, str], progress: Progress) -> None:
+        tensors = Tensors(self.architecture, read_tensors(self.folder))
         rows = [token.row for token in self.tokenizer.tokens]
-        with contextlib.closing(gguf.GGUFWriter(target, self.architecture.engine_name)) as writer:
-            for key, value in metadata.items():
-                writer.add_string(key, value)
+        with open_writer(target, self.architecture.engine_name, metadata) as writer:
             self.architecture.write(writer)
             self.tokenizer.write(writer)
-            # Two passes, since the header lists every tensor and only one should be in memory.
-            total = 0
-            for name, array in tensors.converted(rows):
-                total += 1
-                kind = gguf.GGMLQuantizationType.BF16 if array.dtype == np.uint16 else None
-                writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes, raw_dtype=kind)
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for done, (name, array) in enumerate(tensors.converted(rows), 1):
-                _require_finite(name, array)
-                writer.write_tensor_data(array)
-                progress(done, total)
+            write_tensors(writer, lambda: tensors.converted(rows), progress)
 
 
-def _require_finite(name: str, array: Array) -> None:
-    for start in range(0, len(array), _CHECKED_ROWS):
-        if not np.isfinite(to_float32(array[start : start + _CHECKED_ROWS])).all():
-            raise bad_input(f"the weights of {name} hold NaN or infinity: training diverged, or overflowed")
+class EmbeddingConverter:
+    """For BERT, as sentence-transformers saves it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        modules = read_sentence_modules(folder)
+        self.architecture = read_bert(folder, modules)
+        self.tokenizer = read_bert_tokenizer(folder, self.architecture.vocab_size, modules.lowers_case)
+        self.notes = modules.notes
+
+    def write(self, target: Path, metadata: dict[str, str], progress: Progress) -> None:
+        stored, tokens = read_tensors(self.folder), len(self.tokenizer.texts)
+        with open_writer(target, "bert", metadata) as writer:
+            self.architecture.write(writer)
+            self.tokenizer.write(writer)
+            write_tensors(writer, lambda: self.architecture.converted(stored, tokens), progress)

@@ -9,7 +9,7 @@ from llmuxd.daemon.storage.model_store import SHORT_NAMES, models_directory
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.ctl.exit_codes import bad_input
 from llmuxd.tools.pull.build import build, console
-from llmuxd.tools.pull.convert import Converter
+from llmuxd.tools.pull.convert import Converter, converter_for
 from llmuxd.tools.pull.fetch import NAME, publish, workspace
 from llmuxd.tools.pull.folder import Folder
 from llmuxd.tools.pull.hub import download, list_repository
@@ -32,8 +32,8 @@ def pull_folder(directory: Path, choices: Choices) -> Path:
     # A link is not followed: it names the model, and may be pointed at each new checkpoint.
     is_named = directory.name not in ("", "..")
     folder = Folder.local(directory.parent.resolve() / directory.name if is_named else directory.resolve())
-    converter = Converter(folder)
-    converter.fetch_weights()  # so that the digest covers them
+    converter = converter_for(folder)
+    folder.fetch_weights()  # so that the digest covers them
     target = _target(choices.name, Path(folder.title).name)
     with workspace(target) as work:
         _convert_if_changed(converter, folder.title, folder.digest(), choices, target, work)
@@ -46,7 +46,7 @@ def pull_repository(repository: str, choices: Choices) -> Path:
     with workspace(target) as work:
         # Files of an interrupted pull are fetched again if they differ, and unlisted ones are never read.
         fetch = functools.partial(download, repository, directory=work / "source", revision=commit)
-        converter = Converter(Folder(repository, names, fetch))
+        converter = converter_for(Folder(repository, names, fetch))
         _convert_if_changed(converter, repository.lower(), commit, choices, target, work)
     return target
 
@@ -57,7 +57,7 @@ def _convert_if_changed(
     quantisation = choices.quantisation or choose_quantisation(converter.architecture, choices.budget_bytes)
     wanted = Provenance(source, version, quantisation)
     if (present := _replaceable(target, wanted)) != wanted:
-        for note in converter.tokenizer.notes:
+        for note in converter.notes:
             console.print(note)
         publish(build(converter, quantisation, wanted.metadata(), work), target)
     outcome = "is up to date" if present == wanted else "was replaced" if present else "is ready"

@@ -28,7 +28,9 @@ class Folder:
 
     @classmethod
     def local(cls, directory: Path) -> Folder:
-        return cls(str(directory), os.listdir(directory), directory.joinpath)
+        # sentence-transformers keeps each module's settings in a numbered folder.
+        modules = (str(path.relative_to(directory)) for path in directory.glob("[0-9]*_*/config.json"))
+        return cls(str(directory), [*os.listdir(directory), *modules], directory.joinpath)
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
@@ -61,11 +63,23 @@ class Folder:
                 raise ValueError(f"it is over {_MAX_TEXT_BYTES // MIB} MiB")
             return self.path(name).read_text("utf-8-sig")  # editors on Windows add a byte order mark
 
+    def parsed(self, name: str) -> Any:
+        with self.interpreting(name):
+            return json.loads(self.text(name))
+
     def json(self, name: str) -> dict[str, Any]:
         with self.interpreting(name):
-            if not isinstance(content := json.loads(self.text(name)), dict):
+            if not isinstance(content := self.parsed(name), dict):
                 raise ValueError("it is not a JSON object")
             return content
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """Without those that are null, which leaves them to their defaults."""
+        return {key: value for key, value in self.json(name).items() if value is not None}
+
+    def fetch_weights(self) -> int:
+        """Gives their bytes."""
+        return sum(self.path(file).stat().st_size for file in self.weight_files())
 
     def weight_files(self) -> list[str]:
         if any(name.startswith("adapter_model.") for name in self._names):
@@ -115,3 +129,16 @@ class Folder:
                 while piece := file.read(MIB):
                     digest.update(piece)
         return digest.hexdigest()
+
+
+def count(config: dict[str, Any], key: str, default: int | None = None, most: int = 2**31) -> int:
+    value = config[key] if default is None else config.get(key, default)
+    if not isinstance(value, int) or not 0 < value <= most:
+        raise ValueError(f"{key} is {value!r}")
+    return value
+
+
+def positive(config: dict[str, Any], key: str) -> float:
+    if not isinstance(config[key], int | float) or not 0 < config[key] < 1e38:
+        raise ValueError(f"{key} is {config[key]!r}")
+    return float(config[key])

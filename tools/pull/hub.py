@@ -1,5 +1,6 @@
 """Downloads from Hugging Face, and says why when it cannot."""
 
+import re
 from pathlib import Path
 
 import huggingface_hub
@@ -11,7 +12,7 @@ _LISTING_TIMEOUT_S = 60
 
 
 def list_repository(repository: str) -> tuple[str, list[str]]:
-    """Its latest commit, and the files at its top."""
+    """Its latest commit, and the files at its top, with the settings of sentence-transformers' modules."""
     try:
         info = huggingface_hub.model_info(repository, timeout=_LISTING_TIMEOUT_S)
     except Exception as error:
@@ -19,7 +20,7 @@ def list_repository(repository: str) -> tuple[str, list[str]]:
             f"{repository} is not a folder here, and cannot be listed as a repository: {_explain(error)}"
         ) from error
     names = [file.rfilename for file in info.siblings or []]
-    return info.sha or "main", [name for name in names if "/" not in name]
+    return info.sha or "main", [name for name in names if re.fullmatch(r"[^/]+|\d+_\w+/config\.json", name)]
 
 
 def download_gguf(repository: str, file: str, work: Path) -> Path:

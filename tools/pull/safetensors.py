@@ -61,6 +61,8 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in entries.items():
         dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        if name.endswith(".position_ids"):  # older versions of transformers saved BERT's 0, 1, 2...
+            continue
         if dtype not in _DTYPES:
             raise bad_input(f"tensor {name} is {dtype}; only {', '.join(_DTYPES)} weights can be converted")
         is_counted = all(isinstance(number, int) and number >= 0 for number in (begin, *shape))

@@ -8,6 +8,7 @@ from llmuxd.tools.ctl.exit_codes import bad_input
 
 # `pull --help` must work without the extra.
 lazy from llmuxd.tools.pull.architecture import Architecture
+lazy from llmuxd.tools.pull.bert import Bert
 
 
 class _Bits(NamedTuple):
@@ -33,21 +34,22 @@ _BYTES_PER_VOCABULARY_TOKEN = 380
 _USEFUL_POOL_TOKENS = 1024
 
 
-def weight_bytes(model: Architecture, quantisation: str) -> int:
+def weight_bytes(model: Architecture | Bert, quantisation: str) -> int:
     bits = QUANTISATIONS[quantisation]
     if model.width % 256:
         bits = bits._replace(layers=bits.ragged_layers, output=max(bits.output, 8.5))
-    embedding_bits = bits.output + (0 if model.is_tied else bits.layers)
+    embedding_bits = bits.output + (0 if isinstance(model, Bert) or model.is_tied else bits.layers)
     return int(model.layer_parameters * bits.layers + model.vocab_size * model.width * embedding_bits) // 8
 
 
-def least_memory_bytes(model: Architecture, quantisation: str) -> int:
-    kv_bits = _USEFUL_POOL_TOKENS * 2 * model.layers * model.kv_heads * model.head_size * 8.5
+def least_memory_bytes(model: Architecture | Bert, quantisation: str) -> int:
+    kv_width = 0 if isinstance(model, Bert) else model.kv_heads * model.head_size
+    kv_bits = _USEFUL_POOL_TOKENS * 2 * model.layers * kv_width * 8.5
     program_bytes = _PROGRAM_BYTES + _BYTES_PER_VOCABULARY_TOKEN * model.vocab_size
     return program_bytes + weight_bytes(model, quantisation) + int(kv_bits) // 8
 
 
-def choose_quantisation(model: Architecture, budget_bytes: int | None) -> str:
+def choose_quantisation(model: Architecture | Bert, budget_bytes: int | None) -> str:
     if budget_bytes is None:
         # This is probably a PC converting for a board. Small models lose much at 4 bits: never by default.
         has_room = least_memory_bytes(model, "Q8_0") <= min(_BOARD_BUDGET, default_budget())

@@ -31,20 +31,10 @@ class Tensors:
             self._stored[_EMBEDDING] = self._stored.pop(_HEAD)
         has_head = _HEAD in self._stored or not architecture.is_tied
         self._expected = {tensor.name: tensor for tensor in _expected(architecture, has_head)}
-        self._check()
+        require_shapes(self._stored, {name: tensor.shape for name, tensor in self._expected.items()})
         # A copy would only take memory. A head that differs was trained, whatever `is_tied` says.
         if has_head and _are_equal(self._stored[_HEAD].map(), self._stored[_EMBEDDING].map()):
             del self._stored[_HEAD]
-
-    def _check(self) -> None:
-        if unknown := self._stored.keys() - self._expected.keys():
-            hint = ". Merge the adapter with merge_and_unload()" if "lora_" in "".join(unknown) else ""
-            raise bad_input(f"the weights have {min(unknown)}, for which config.json has no place{hint}")
-        for name, expected in self._expected.items():
-            if name not in self._stored:
-                raise bad_input(f"the weights lack {name}, which config.json calls for")
-            if (shape := self._stored[name].shape) != expected.shape:
-                raise bad_input(f"{name} has the shape {shape}, but config.json calls for {expected.shape}")
 
     def converted(self, token_rows: Sequence[int]) -> Iterator[tuple[str, Array]]:
         """One at a time. `token_rows` are the rows of the embedding that are kept."""
@@ -60,6 +50,17 @@ class Tensors:
             if array.ndim == 1:
                 array = to_float32(array)
             yield from zip(expected.engine_names, np.split(array, len(expected.engine_names)), strict=True)
+
+
+def require_shapes(stored: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]) -> None:
+    if unknown := stored.keys() - shapes.keys():
+        hint = ". Merge the adapter with merge_and_unload()" if "lora_" in "".join(unknown) else ""
+        raise bad_input(f"the weights have {min(unknown)}, for which config.json has no place{hint}")
+    for name, shape in shapes.items():
+        if name not in stored:
+            raise bad_input(f"the weights lack {name}, which config.json calls for")
+        if stored[name].shape != shape:
+            raise bad_input(f"{name} has the shape {stored[name].shape}, but config.json calls for {shape}")
 
 
 def _expected(model: Architecture, has_head: bool) -> Iterator[_Expected]:
