@@ -142,7 +142,6 @@ class Service:
         grammars = GrammarCache(GRAMMAR_CACHE_BYTES, limits)
         chat_models = ChatModels(
             models,
-            shared.text_workers,
             grammars,
             stats.latencies.token_gap,
             limits.history_bytes,

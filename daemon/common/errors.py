@@ -28,3 +28,8 @@ def as_error(error: BaseException) -> LlmuxdError:
 
 def invalid(name: str, problem: str, **details: Any) -> LlmuxdError:
     return LlmuxdError(Code.INVALID_REQUEST, f"{name} {problem}", parameter=name, **details)
+
+
+def wrong_kind(name: str, kind: str, wanted: str) -> LlmuxdError:
+    nouns = {"chat": "a chat model", "embedding": "an embedding model", "adapter": "an adapter"}
+    return invalid("model", f"{name} is not {nouns[wanted]}, but {nouns[kind]}")

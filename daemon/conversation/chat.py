@@ -19,6 +19,7 @@ from llmuxd.daemon.conversation.states import TurnState
 from llmuxd.daemon.conversation.turn import Delivery, Exchange, Turn
 from llmuxd.daemon.conversation.window import Fit, extending_work
 from llmuxd.daemon.decoding.pickers import FreeWriter
+from llmuxd.daemon.runtime.loading import Blueprint
 from llmuxd.daemon.runtime.models import Need
 from llmuxd.daemon.storage.history import MESSAGE_BYTES, History, Message, Preamble
 from llmuxd.daemon.storage.transcripts import Receipt, Settings
@@ -174,14 +175,19 @@ class Chat:
         origin, text = self._services.registry.origin(caller, params), params["text"]
 
         async def work() -> Result:
-            model = await self._services.chat_models.get(params.get("model"), origin)
-            return await model.run(origin, len(text.encode()), encode, model)
+            models, need = self._services.models, Need.TOKENIZER
+            runtime = await models.get(params.get("model"), need, origin.rank)
+            return await models.run_text(runtime, need, origin, len(text.encode()), encode, runtime.blueprint)
 
-        def encode(model: ChatModel) -> Result:
-            vocabulary = model.runtime.blueprint.vocabulary
+        def encode(blueprint: Blueprint) -> Result:
+            vocabulary = blueprint.vocabulary
+            if blueprint.kind == "embedding":
+                tokens = vocabulary.encode_framed(text)
+            else:
+                tokens = vocabulary.encode(vocabulary.escape(text))
             # One object for each id, or the list would take forty bytes a token.
             ids: dict[int, int] = {}
-            return {"tokens": [ids.setdefault(id, id) for id in vocabulary.encode(vocabulary.escape(text))]}
+            return {"tokens": [ids.setdefault(id, id) for id in tokens]}
 
         return Operation(work)
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import Origin
 from llmuxd.daemon.common.timings import Timing
-from llmuxd.daemon.common.workers import TextWorkers
 from llmuxd.daemon.conversation.choice import Chooser
 from llmuxd.daemon.conversation.generation import Generator
 from llmuxd.daemon.conversation.prompter import Prompter
@@ -48,7 +47,7 @@ class ChatModel:
         need: Need = Need.TOKENIZER,
     ) -> T:
         """Does text work on a worker, with the tokenizer in memory. See `TextWorkers.run`."""
-        return await self._source.run(self.runtime, need, origin, size, work, *arguments)
+        return await self._source.models.run_text(self.runtime, need, origin, size, work, *arguments)
 
     def window(self, settings: Settings) -> Window:
         # A stored session may come from a run with a larger context.
@@ -79,19 +78,19 @@ class ChatModels:
     def __init__(
         self,
         models: Models,
-        workers: TextWorkers,
         grammars: GrammarCache,
         token_gap: Timing,
         history_bytes: int,
         jump_forward: bool,
     ) -> None:
-        self._models = models
-        self._workers = workers
+        self.models = models
         self._grammars = grammars
         self._token_gap = token_gap
         self.history_bytes = history_bytes
         self._jump_forward = jump_forward
-        self._parts = weakref.WeakKeyDictionary({models.default: self._build(models.default)})
+        self._parts: weakref.WeakKeyDictionary[ModelRuntime, _Parts] = weakref.WeakKeyDictionary()
+        if models.default.blueprint.kind == "chat":
+            self._parts[models.default] = self._build(models.default)
 
     def _build(self, runtime: ModelRuntime) -> _Parts:
         blueprint, sampler = runtime.blueprint, runtime.sampler
@@ -106,21 +105,10 @@ class ChatModels:
         return ChatModel(runtime, *parts, self) if runtime and parts else None
 
     async def get(self, name: str | None, origin: Origin, need: Need = Need.TOKENIZER) -> ChatModel:
-        runtime = await self._models.get(name, need, origin.rank)
+        await self.models.require_kind(name, "chat", origin)
+        runtime = await self.models.get(name, need, origin.rank)
         if runtime not in self._parts:
-            self._parts.setdefault(runtime, await self.run(runtime, need, origin, None, self._build, runtime))
+            self._parts.setdefault(
+                runtime, await self.models.run_text(runtime, need, origin, None, self._build, runtime)
+            )
         return ChatModel(runtime, *self._parts[runtime], self)
-
-    async def run[T](
-        self,
-        runtime: ModelRuntime,
-        need: Need,
-        origin: Origin,
-        size: int | None,
-        work: Callable[..., T],
-        *arguments: Any,
-    ) -> T:
-        while not runtime.can_tokenize:
-            await self._models.wait_for(runtime.blueprint.file, need, origin.rank)
-        with runtime.tokenizer(origin.rank):
-            return await self._workers.run(origin, size, work, *arguments)

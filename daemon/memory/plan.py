@@ -69,6 +69,7 @@ class Lease:
     needs: Needs
     pool_tokens: int = 0
     has_weights: bool = True
+    adapter_bytes: int = 0  # adapters come and go with the pool
 
     @property
     def block_bytes(self) -> int:
@@ -84,6 +85,7 @@ class Lease:
         needs = self.needs
         rows = {_PROGRAM: needs.vocabulary, _WEIGHTS: needs.weights * self.has_weights}
         if self.pool_tokens:
+            rows[_WEIGHTS] += self.adapter_bytes
             rows[_COMPUTE] = needs.compute + self.pool_tokens * needs.compute_per_token
             rows[_POOL] = self.pool_tokens * needs.token + needs.recurrent_state
             rows[_STAGING] = self.staging_slots * whole_pages(self.block_bytes)

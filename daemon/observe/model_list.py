@@ -9,7 +9,7 @@ from llmuxd.daemon.common.origin import Client, Origin, Rank
 from llmuxd.daemon.common.workers import TextWorkers
 from llmuxd.daemon.conversation.operation import Result
 from llmuxd.daemon.runtime.models import Models
-from llmuxd.daemon.storage.model_file import NOT_WHOLE, ModelFile, is_whole, read_header
+from llmuxd.daemon.storage.model_file import NOT_WHOLE, ModelFile, is_whole
 from llmuxd.protocol.status import ModelInfo
 
 _DAEMON = Origin(Client(-1, 0), Rank.NORMAL)
@@ -22,14 +22,12 @@ class ModelList:
         self._models = models
         self._workers = workers
         self._lock = asyncio.Lock()
-        self._kinds: dict[ModelFile, str] = {}
         self._is_whole: dict[ModelFile, bool] = {}
 
     async def describe(self) -> Result:
         deadline = time.monotonic() + _CHECK_SECONDS
         async with self._lock:  # so that calls share one check of a file
             served = self._models.catalog.scan()
-            self._kinds = {file: kind for file, kind in self._kinds.items() if file in served}
             self._is_whole = {file: whole for file, whole in self._is_whole.items() if file in served}
             return {
                 "models": [await self._describe(file, aliases, deadline) for file, aliases in served.items()]
@@ -40,14 +38,12 @@ class ModelList:
         if not (file in self._is_whole or models.of_file(file)) and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self._is_whole[file] = await self._workers.run(_DAEMON, None, is_whole, file.path)
-        if file not in self._kinds:
-            header = await self._workers.run(_DAEMON, None, read_header, file.path)
-            self._kinds[file] = header.kind
-        refusal = models.refusal(file) if self._kinds[file] == "chat" else None
+        kind = await models.kinds.of(file, _DAEMON)
+        refusal = None if kind == "adapter" else models.refusal(file)
         return {
             "name": file.name,
-            "kind": self._kinds[file],
-            "loaded": any(each.has_weights and each.name == file.name for each in models.runtimes),
+            "kind": kind,
+            "loaded": any(file.name in each.loaded_names for each in models.runtimes),
             "aliases": aliases,
             "default": file.name == models.default.name,
             "bytes": file.size,

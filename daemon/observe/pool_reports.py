@@ -45,7 +45,8 @@ class PoolReports:
 
     @property
     def _pools(self) -> list[Pool]:
-        return [scheduler.cache.pool for scheduler in self._driver.schedulers]
+        pools = (scheduler.cache.pool for scheduler in self._driver.schedulers)
+        return [pool for pool in pools if pool.policy.keeps_state]
 
     def kv(self) -> shapes.Kv:
         pools, disk, stats, counters = self._pools, self._disk, self._stats, self._counters

@@ -45,7 +45,7 @@ class Reports:
             "model": default.file.name,
             "context": default.window,
             "limits": asdict(default.plan.limits),
-            "tools": default.template.takes_tools,
+            "tools": default.kind == "chat" and default.template.takes_tools,
         }
 
     def metrics(self) -> Result:

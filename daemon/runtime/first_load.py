@@ -12,7 +12,7 @@ from llmuxd.board.memory import default_budget
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.config import Config
 from llmuxd.daemon.memory.plan import Lease, MemoryPlan
-from llmuxd.daemon.runtime.engine.context import Context
+from llmuxd.daemon.runtime.engine.encoder import open_context
 from llmuxd.daemon.runtime.engine.step import require_warm, warm_up_step
 from llmuxd.daemon.runtime.engine.weights import Weights
 from llmuxd.daemon.runtime.loading import Blueprint, rehearse
@@ -60,13 +60,8 @@ def load_default(config: Config) -> FirstLoad:
     shown = blueprint.plan if config.memory else replace(blueprint.plan, budget=blueprint.plan.total)
     log.info("memory plan for %s:\n%s", file.name, "\n".join(shown.table()))
     shape = blueprint.shape
-    log.info(
-        "KV: %d tokens as %s; window %d; up to %d threads",
-        shape.cells,
-        shape.kv_type,
-        blueprint.window,
-        shape.threads,
-    )
+    pool = f"KV: {shape.cells} tokens as {shape.kv_type}" if blueprint.kind == "chat" else "it embeds"
+    log.info("%s; window %d; up to %d threads", pool, blueprint.window, shape.threads)
     return FirstLoad(blueprint, Catalog(file, directory), *loads[0], time.monotonic() - started)
 
 
@@ -74,7 +69,7 @@ def try_step(first: FirstLoad) -> None:
     """For `--check`: an engine that was built for another CPU loads, and fails only when it computes."""
     if first.weights:
         shape = replace(first.blueprint.shape, cells=first.lease.pool_tokens)
-        with contextlib.closing(Context(first.blueprint.model, shape)) as context:
+        with contextlib.closing(open_context(first.blueprint.model, shape)) as context:
             require_warm(context.run(warm_up_step(shape.threads)))
             log.info("the engine runs, with KV aligned to %d bytes", context.kv_alignment)
 

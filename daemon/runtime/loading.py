@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from llmuxd.board.cpu import usable_cores
 from llmuxd.board.memory import process_memory
-from llmuxd.daemon.common.errors import StartupError
+from llmuxd.daemon.common.errors import StartupError, wrong_kind
 from llmuxd.daemon.config import Config, least_buffer_bytes
 from llmuxd.daemon.memory.allocator import has_huge_pages, return_free_pages
 from llmuxd.daemon.memory.lending import kernel_can_borrow
@@ -26,13 +26,14 @@ from llmuxd.daemon.memory.plan import (
 from llmuxd.daemon.runtime.engine import probe
 from llmuxd.daemon.runtime.engine.binding import engine_version
 from llmuxd.daemon.runtime.engine.context import ContextShape
+from llmuxd.daemon.runtime.engine.encoder import longest_text
 from llmuxd.daemon.runtime.engine.model import Model, fingerprint
 from llmuxd.daemon.runtime.engine.template import ChatTemplate
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
 from llmuxd.daemon.runtime.engine.weights import Locations, Weights, locate_tensors
 from llmuxd.daemon.runtime.kv.spans import digest
 from llmuxd.daemon.storage.model_file import ModelFile, shards
-from llmuxd.protocol.limits import MIB
+from llmuxd.protocol.limits import KIB, MIB, Limits
 
 _MAX_DEFAULT_THREADS = 8
 _MAX_POOL_TOKENS = 32_768  # beyond this, the engine's scans of its cells begin to cost
@@ -40,6 +41,7 @@ _SEQUENCE_SHARE = 0.02  # of the budget, for the two logit rows that each engine
 _Q8_0_SHARE = 17 / 32  # of the size of F16
 # A vocabulary takes between these for each token. The most is also its peak while it is being read.
 _LEAST_TOKEN_BYTES, _MOST_TOKEN_BYTES = 240, 480
+_SMALL_LIMITS = {"message_bytes": 256 * KIB, "connections": 64}
 _ENGINE_CODE_BYTES = MIB  # the kernels, which a rehearsal does not run
 
 
@@ -58,12 +60,13 @@ class Blueprint:
     file: ModelFile
     model: Model
     vocabulary: Vocabulary
-    template: ChatTemplate
+    chat_template: ChatTemplate | None
     plan: MemoryPlan  # with this model alone
     shape: ContextShape
     window: int
     least_pool_tokens: int
     repack: bool
+    has_fixed_pool: bool
     locations: Locations = field(default_factory=dict)
     fingerprint: bytes = b""  # of its files
     kv_fingerprint: bytes = b""
@@ -71,6 +74,27 @@ class Blueprint:
     @property
     def lease(self) -> Lease:
         return self.plan.leases[0]
+
+    @property
+    def kind(self) -> str:
+        return "chat" if self.chat_template else "embedding"
+
+    @property
+    def template(self) -> ChatTemplate:
+        if not self.chat_template:
+            raise wrong_kind(self.file.name, self.kind, "chat")
+        return self.chat_template
+
+    def most_pool_tokens(self, adapter_bytes: int) -> int:
+        """The largest pool that the budget allows beside adapters of this size."""
+        if not adapter_bytes:
+            return self.lease.pool_tokens
+        empty = replace(self.lease, pool_tokens=0, adapter_bytes=adapter_bytes)
+        tokens = empty.grown(self.plan.with_leases().room, self.lease.pool_tokens).pool_tokens
+        return tokens if tokens >= self.least_pool_tokens or not self.has_fixed_pool else 0
+
+    def window_beside(self, adapter_bytes: int) -> int:
+        return min(self.window, self.most_pool_tokens(adapter_bytes))
 
     @property
     def is_mapped(self) -> bool:
@@ -115,7 +139,7 @@ def _settled_size() -> int:
 def _design(file: ModelFile, model: Model, config: Config, base: MemoryPlan, size_before: int) -> Blueprint:
     trained, is_paged = model.trained_context, model.policy.is_paged
     is_first = not base.program
-    if is_first and config.context and trained and config.context > trained:
+    if is_first and not model.is_encoder and config.context and trained and config.context > trained:
         raise StartupError(f"context is {config.context}, but the model was trained for {trained} tokens")
     sequences = min(64, max(10, int(min(base.budget, 512 * MIB) * _SEQUENCE_SHARE) // (8 * model.vocab_size)))
     kv_type = "f16" if config.kv_type == "auto" else config.kv_type
@@ -124,7 +148,9 @@ def _design(file: ModelFile, model: Model, config: Config, base: MemoryPlan, siz
     )
     footprint = probe.measure_footprint(model, shape)
     vocabulary = Vocabulary(model)
-    template = ChatTemplate(_template_source(config, model), vocabulary.bos_text, vocabulary.eos_text)
+    template = None
+    if not model.is_encoder:
+        template = ChatTemplate(_template_source(config, model), vocabulary.bos_text, vocabulary.eos_text)
     size = _settled_size()
     # Other work may take or free memory during the measurement.
     vocabulary_bytes = min(
@@ -138,14 +164,20 @@ def _design(file: ModelFile, model: Model, config: Config, base: MemoryPlan, siz
         compute_per_token=footprint.compute_token_bytes,
         recurrent_state=footprint.state_bytes,
         token=footprint.token_bytes,
-        vocab_size=model.vocab_size,
+        vocab_size=0 if model.is_encoder else model.vocab_size,
         block_tokens=config.block_tokens,
         uses_disk=is_paged and config.limits.kv_disk_bytes > 0,
     )
     if is_first:
         base = replace(base, program=size - vocabulary_bytes + _ENGINE_CODE_BYTES)
+    if model.is_encoder:
+        # Its pool holds nothing. It only limits how many texts are under way.
+        config = replace(config, context=CRAMPED_POOL_TOKENS, kv_tokens=CRAMPED_POOL_TOKENS, kv_type="f16")
     planner = _Planner(config, base, is_first)
     plan = planner.plan(needs)
+    if model.is_encoder and is_first and plan.room < 0:
+        planner = _Planner(config, replace(base, limits=_small_limits(config)), is_first)
+        plan = planner.plan(needs)
     # Q8_0 KV reads prompts a third slower, so it is only for when F16 leaves a cramped pool.
     if config.kv_type == "auto" and not planner.gives(plan, CRAMPED_POOL_TOKENS):
         shape, needs = (
@@ -153,7 +185,7 @@ def _design(file: ModelFile, model: Model, config: Config, base: MemoryPlan, siz
             replace(needs, token=math.ceil(needs.token * _Q8_0_SHARE)),
         )
         plan = planner.plan(needs)
-    plan.require_fit(", or a smaller --context" if is_first and config.context else "")
+    plan.require_fit(", or a smaller --context" if is_first and config.context and template else "")
     repacked = planner.plan(replace(needs, weights=needs.weights + footprint.repack_bytes))
     # While a tensor is repacked it is held twice, in memory that the pool and buffers will later take.
     peak = base.program + needs.vocabulary + needs.weights + 2 * footprint.repack_bytes
@@ -166,11 +198,22 @@ def _design(file: ModelFile, model: Model, config: Config, base: MemoryPlan, siz
     plan = repacked if repack else plan
     cells = plan.leases[0].pool_tokens
     window = min(config.context or DEFAULT_POOL_TOKENS, trained or config.context or cells, cells)
+    window = longest_text(model) if model.is_encoder else window
     # LongRoPE's KV depends on the size of the pool, so that pool must stay as it is.
-    least = min(CRAMPED_POOL_TOKENS, cells)
-    least = least if model.kv_variant(least) == model.kv_variant(cells) else cells
+    is_fixed = model.kv_variant(POOL_STEP) != model.kv_variant(cells)
+    least = cells if is_fixed else min(CRAMPED_POOL_TOKENS, cells)
     return Blueprint(
-        file, model, vocabulary, template, plan, replace(shape, cells=cells), window, least, repack
+        file, model, vocabulary, template, plan, replace(shape, cells=cells), window, least, repack, is_fixed
+    )
+
+
+def _small_limits(config: Config) -> Limits:
+    """For a board that is too small to chat. Those that were given stay as they are."""
+    limits = replace(
+        config.limits, **{key: value for key, value in _SMALL_LIMITS.items() if key not in config.given}
+    )
+    return (
+        limits if "buffer_bytes" in config.given else replace(limits, buffer_bytes=least_buffer_bytes(limits))
     )
 
 

@@ -13,11 +13,13 @@ from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.memory.leases import Division, Holding
 from llmuxd.daemon.memory.lending import LendableMemory
 from llmuxd.daemon.memory.plan import DoesNotFitError, Lease, MemoryPlan
+from llmuxd.daemon.runtime.adapters import Adapter
 from llmuxd.daemon.runtime.engine.model import LoadCancelledError
 from llmuxd.daemon.runtime.kv.store import KvStore
 from llmuxd.daemon.runtime.loading import Blueprint, rehearsal_lease, rehearse
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.models import Models, Need, Waiter, copy_of, too_little_memory
+from llmuxd.daemon.runtime.pool_choice import adapters_yield_at, choose_pool
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.runtime.swapping import LONGEST_STAY, Demand, Resident, yields_at
@@ -31,8 +33,6 @@ LOAD_MARGIN = 8 * MIB
 _MEMORY_WAIT_SECONDS = 10.0
 # After `sleep`, suspended turns leave the app this long to take the memory that it asked for.
 _RESUME_SECONDS = 3.0
-_LEAST_SWAP_SECONDS = 0.05
-_LEAST_REPLY_TOKENS = 128  # of room that is worth a new pool
 
 
 @dataclass
@@ -173,12 +173,16 @@ class ModelLoader:
             return False
         room = self._room_for_leases(shortfall)
         least = await self._least_lease(shortfall, self._models.plan.with_leases())
-        if least.total > room and runtime and shortfall.jobs:
-            # One long turn must not keep the short ones waiting.
-            leases = (runtime.least_lease([job], _LEAST_REPLY_TOKENS) for job in shortfall.jobs)
-            least = min(leases, key=lambda lease: lease.total)
+        adapters: dict[bytes, Adapter] = {}
+        if runtime and least.pool_tokens:
+            taken = sum(
+                other.lease.total for other in self._models.resident if other.lease and other is not runtime
+            )
+            least, adapters = choose_pool(runtime, shortfall.jobs, room, room - taken)
         if least.total > room:
             self._wait_for_memory(shortfall, least.total, room)
+            return False
+        if runtime and time.monotonic() < adapters_yield_at(runtime, adapters, shortfall.demand):
             return False
         most_tokens = runtime.blueprint.lease.pool_tokens if runtime and least.pool_tokens else 0
         holdings = self._holdings(but=runtime)
@@ -198,19 +202,19 @@ class ModelLoader:
             return bool(self._models.sleepers) or await self._serve(shortfall)
         if shortfall.needs_weights:
             self._short_since.pop(shortfall.file, None)
-        await self._open(shortfall, division.lease)
+        await self._open(shortfall, division.lease, adapters)
         return True
 
     async def _least_lease(self, shortfall: Shortfall, base: MemoryPlan) -> Lease:
         file, runtime = shortfall.file, shortfall.runtime
         if runtime and shortfall.needs_weights:
-            return runtime.least_lease(shortfall.jobs)
+            return runtime.least_lease([])
         if runtime:
             return Lease(runtime.blueprint.lease.needs, has_weights=False)
         if file not in self._vocab_sizes:
             header = await self._shared.loader.run(read_header, file.path)
-            if header.kind != "chat":
-                raise StartupError(f"{file.path} is not a chat model, but an {header.kind} file")
+            if header.kind == "adapter":
+                raise StartupError(f"{file.path} is not a model, but an adapter")
             if (size := max(file.size, rehearsal_lease(header.vocab_size).total)) > base.room:
                 raise DoesNotFitError(
                     f"the model does not fit in {base.budget // MIB} MiB: it takes at least "
@@ -246,16 +250,16 @@ class ModelLoader:
             else:
                 continue  # it will soon be back, with a smaller pool
             resident = Resident(other.opened_at, other.used_at, other.used_by, work)
-            if now < yields_at(resident, shortfall.demand, max(seconds, _LEAST_SWAP_SECONDS)):
+            if now < yields_at(resident, shortfall.demand, seconds):
                 return False
         return True
 
-    async def _open(self, shortfall: Shortfall, lease: Lease) -> None:
+    async def _open(self, shortfall: Shortfall, lease: Lease, adapters: dict[bytes, Adapter]) -> None:
         runtime = shortfall.runtime or await self._rehearse(shortfall.file)
         loads = runtime.loads
         self._models.keep(runtime)
         if shortfall.runtime:
-            await runtime.open(lease, is_cancelled=lambda: bool(self._models.sleepers))
+            await runtime.open(lease, lambda: bool(self._models.sleepers), adapters)
         (runtime.mark_needed if lease.has_weights else runtime.mark_used)(shortfall.demand.rank)
         self._models.note_plan()
         if runtime.loads > loads:
@@ -305,7 +309,7 @@ def _release(waiter: Waiter, runtime: ModelRuntime | None) -> bool:
 
 def _unserved_jobs(runtime: ModelRuntime) -> list[Job]:
     if runtime.is_serving:
-        return list(filter(runtime.scheduler.admission.outgrows_pool, runtime.turn_jobs))
+        return list(filter(runtime.scheduler.admission.needs_new_pool, runtime.turn_jobs))
     return [job for job in runtime.scheduler.jobs if not job.paused]
 
 

@@ -17,7 +17,10 @@ from llmuxd.daemon.common.tokens import Tokens
 from llmuxd.daemon.memory.allocator import move_to_huge_pages, return_free_pages
 from llmuxd.daemon.memory.lending import LendableMemory
 from llmuxd.daemon.memory.plan import POOL_STEP, Lease
+from llmuxd.daemon.runtime.adapters import Adapter
 from llmuxd.daemon.runtime.engine.context import BATCH_TOKENS, Context
+from llmuxd.daemon.runtime.engine.encoder import open_context
+from llmuxd.daemon.runtime.engine.lora import Lora
 from llmuxd.daemon.runtime.engine.model import fingerprint
 from llmuxd.daemon.runtime.engine.sampler import Sampler
 from llmuxd.daemon.runtime.engine.tensors import buffers_of
@@ -39,6 +42,10 @@ _MAX_RUNNING = 16
 _SPILL_SECONDS = 20.0  # after which the rest is dropped, to be recomputed
 _POLL_SECONDS = 0.002
 _REPLY_TOKENS = 512  # of room that a pool is given at a time, for a turn that may write more
+
+
+def adapters_of(jobs: list[Job]) -> dict[bytes, Adapter]:
+    return {job.key.adapter: job.adapter for job in jobs if job.adapter}
 
 
 class ModelRuntime:
@@ -69,6 +76,7 @@ class ModelRuntime:
         self.is_loading = False
         self._weights = weights
         self._context: Context | None = None
+        self.adapters: dict[bytes, Adapter] = {}  # of its latest pool, by digest; the last used is last
         self._is_pool_trimmed = False
         self._pool_resources = contextlib.ExitStack()
         self.tokenizing: list[Rank] = []  # one for each piece of text work under way
@@ -81,13 +89,18 @@ class ModelRuntime:
 
     # Work
 
-    def cache_key(self, uid: int) -> CacheKey:
-        return CacheKey(uid, self.blueprint.kv_fingerprint)
+    def cache_key(self, uid: int, adapter: Adapter | None = None) -> CacheKey:
+        return CacheKey(uid, self.blueprint.kv_fingerprint, adapter.digest if adapter else b"")
 
     def submit(self, job: Job) -> None:
         self._driver.submit(self.scheduler, job)
-        if not self.is_serving or job.max_length > self.pool_tokens:
+        if job.adapter and job.adapter.digest in self.adapters:
+            self.adapters[job.adapter.digest] = self.adapters.pop(job.adapter.digest)
+        if not self.is_serving or self.may_need_new_pool(job):
             self._shared.demand.set()
+
+    def may_need_new_pool(self, job: Job) -> bool:
+        return job.max_length > self.pool_tokens or job.key.adapter not in self.scheduler.admission.adapters
 
     def cancel(self, job: Job, interrupt: bool = True) -> None:
         if job.picker:
@@ -99,8 +112,8 @@ class ModelRuntime:
         self._driver.wake()
         self._shared.demand.set()
 
-    def follow(self, owner: Owner, uid: int, tokens: Tokens) -> None:
-        self.cache.follow(owner, self.cache_key(uid), tokens)
+    def follow(self, owner: Owner, uid: int, tokens: Tokens, adapter: Adapter | None = None) -> None:
+        self.cache.follow(owner, self.cache_key(uid, adapter), tokens)
         self._driver.wake()
 
     def persist(self, owner: Owner) -> None:
@@ -137,6 +150,12 @@ class ModelRuntime:
         return self._weights is not None
 
     @property
+    def loaded_names(self) -> list[str]:
+        """Its own, and its adapters'."""
+        adapters = self.adapters.values() if self._context else ()
+        return [self.name, *(adapter.name for adapter in adapters)] if self.has_weights else []
+
+    @property
     def pool_tokens(self) -> int:
         return self.lease.pool_tokens if self.lease and self._context else 0
 
@@ -166,17 +185,27 @@ class ModelRuntime:
         return self.load_seconds + self.close_seconds
 
     def least_lease(self, jobs: list[Job], reply_tokens: int = _REPLY_TOKENS) -> Lease:
+        """For these jobs and their adapters. It is past the budget if the adapters do not fit together."""
+        blueprint, adapter_bytes = self.blueprint, sum(each.size for each in adapters_of(jobs).values())
         longest = max((min(job.max_length, len(job.tokens) + reply_tokens) for job in jobs), default=0)
-        tokens = max(self.blueprint.least_pool_tokens, longest + -longest % POOL_STEP)
-        return self.blueprint.lease.with_pool(min(tokens, self.blueprint.lease.pool_tokens))
+        longest += -longest % POOL_STEP
+        tokens = max(longest, min(blueprint.least_pool_tokens, blueprint.most_pool_tokens(adapter_bytes)))
+        tokens = min(max(tokens, POOL_STEP), blueprint.lease.pool_tokens)
+        return replace(blueprint.lease, pool_tokens=tokens, adapter_bytes=adapter_bytes)
 
     # Opening
 
-    async def open(self, lease: Lease, is_cancelled: Callable[[], bool] | None = None) -> None:
-        """Takes all that `lease` covers. If it raises, it is closed."""
+    async def open(
+        self,
+        lease: Lease,
+        is_cancelled: Callable[[], bool] | None = None,
+        adapters: dict[bytes, Adapter] | None = None,
+    ) -> None:
+        """Takes all that `lease` covers. If it raises, it is closed. Without `adapters`, it keeps its own."""
+        adapters = self.adapters if adapters is None else adapters
         self.is_loading = lease.has_weights
         try:
-            if self._context and lease.pool_tokens != self.pool_tokens:
+            if self._context and (lease.pool_tokens != self.pool_tokens or adapters != self.adapters):
                 await self.close_pool()
             if lease.has_weights and not await self._take_back():
                 await self.close()
@@ -185,6 +214,7 @@ class ModelRuntime:
                 self._weights = await self._shared.loader.run(self._load, lease.has_weights, is_cancelled)
                 self.loads += lease.has_weights
             if lease.pool_tokens and not self._context:
+                self.adapters = adapters
                 await self._open_pool(lease)
             self.can_tokenize = True
             self.opened_at = time.monotonic()
@@ -215,17 +245,37 @@ class ModelRuntime:
 
     async def _open_pool(self, lease: Lease) -> None:
         shape = replace(self.blueprint.shape, cells=lease.pool_tokens)
-        context = await self._shared.loader.run(Context, self.blueprint.model, shape)
+        loras = await self._load_adapters()
+        context = await self._shared.loader.run(open_context, self.blueprint.model, shape)
+        context.loras = {digest: lora.handle for digest, lora in loras.items()}
+        self.scheduler.admission.adapters = {b"", *loras}
         self._is_pool_trimmed = False
         self._pool_resources.callback(context.close)
         self._pool_resources.enter_context(self.sampler.reading(context))
         self.cache.reset(lease.pool_tokens, Arena(lease.staging_slots, lease.block_bytes))
         if not self.scheduler.pace.seconds_for(1):
             await self._driver.warm_up(self.scheduler, context)
-            self._shared.counters.kv_alignment = context.kv_alignment
+            if context.kv_tensors or not self._shared.counters.kv_alignment:
+                self._shared.counters.kv_alignment = context.kv_alignment
             await self._shared.loader.run(move_to_huge_pages, buffers_of(context.kv_tensors))
         self._context, self.scheduler.mode = context, Mode.SERVING
         self._driver.attach(self.scheduler, context)
+
+    async def _load_adapters(self) -> dict[bytes, Lora]:
+        """One that cannot be loaded fails only its own turns."""
+        loras = {}
+        for digest, adapter in list(self.adapters.items()):
+            try:
+                loras[digest] = await self._shared.loader.run(adapter.load, self.blueprint)
+            except LlmuxdError as error:
+                del self.adapters[digest]
+                for job in [job for job in self.scheduler.jobs if job.key.adapter == digest]:
+                    self.scheduler.admission.dismiss(
+                        job, LlmuxdError(error.code, error.message, **error.details)
+                    )
+            else:
+                self._pool_resources.callback(loras[digest].close)
+        return loras
 
     # Idle memory
 
@@ -239,7 +289,7 @@ class ModelRuntime:
         self._driver.cut_short(self.scheduler)
         async with self._driver.sparing(self.scheduler):
             # Only a step shows where the pool is, and none can run once the weights are lent.
-            if context and not (context.kv_tensors or self.is_lent):
+            if context and not (context.has_found_kv or self.is_lent):
                 await self._driver.warm_up(self.scheduler, context)
             if context and trim_pool:
                 await loader.run(context.kv.drop_zeros)

@@ -6,12 +6,16 @@ It records what is wanted. `Residency` brings that about.
 import asyncio
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from llmuxd.daemon.common.origin import Rank
+from llmuxd.daemon.common.errors import wrong_kind
+from llmuxd.daemon.common.origin import Origin, Rank
 from llmuxd.daemon.memory.plan import MemoryPlan
+from llmuxd.daemon.runtime.adapters import Adapters
+from llmuxd.daemon.runtime.kinds import Kinds
 from llmuxd.daemon.runtime.kv.owners import Owner
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime
 from llmuxd.daemon.runtime.shared import Shared
@@ -44,6 +48,8 @@ class Models:
         self.default = default
         self.catalog = catalog
         self._shared = shared
+        self.kinds = Kinds(catalog, shared.text_workers)
+        self.adapters = Adapters(catalog, self.kinds, shared.text_workers)
         self._base = default.blueprint.plan.with_leases()
         # A runtime lasts while it is in memory, was lately, or has a request that holds it.
         self._runtimes = weakref.WeakValueDictionary({default.blueprint.file: default})
@@ -107,6 +113,28 @@ class Models:
             if self.find(name) == file:
                 raise
         return await self.get(name, need, rank)
+
+    async def require_kind(self, name: str | None, wanted: str, origin: Origin) -> None:
+        """Before `get`, which may unload another model for it."""
+        file = self.find(name)
+        runtime = self.of_file(file)
+        if (kind := runtime.blueprint.kind if runtime else await self.kinds.of(file, origin)) != wanted:
+            raise wrong_kind(file.name, kind, wanted)
+
+    async def run_text[T](
+        self,
+        runtime: ModelRuntime,
+        need: Need,
+        origin: Origin,
+        size: int | None,
+        work: Callable[..., T],
+        *arguments: Any,
+    ) -> T:
+        """Does text work on a worker, with the tokenizer in memory. See `TextWorkers.run`."""
+        while not runtime.can_tokenize:
+            await self.wait_for(runtime.blueprint.file, need, origin.rank)
+        with runtime.tokenizer(origin.rank):
+            return await self._shared.text_workers.run(origin, size, work, *arguments)
 
     async def wait_for(self, file: ModelFile, need: Need, rank: Rank) -> ModelRuntime:
         if self._stopped_by:

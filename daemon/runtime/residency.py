@@ -79,9 +79,7 @@ class Residency:
     def _delay(self) -> float | None:
         """With no model in memory and nobody waiting, it does not poll."""
         models = self._models
-        may_need_more = any(
-            job.max_length > each.pool_tokens for each in models.runtimes for job in each.turn_jobs
-        )
+        may_need_more = any(each.may_need_new_pool(job) for each in models.runtimes for job in each.turn_jobs)
         if models.waiters or may_need_more or self._loader.is_short:
             swap_seconds = max(runtime.swap_seconds for runtime in models.runtimes)
             is_slow = models.holders or self._cause == "memory"

@@ -15,6 +15,7 @@ _LEAST_STAY = 2
 _STAY = 4  # for turns that came after its rival's
 LONGEST_STAY = 20  # for those that were there already
 _PATIENCE = 40  # of a lower priority
+_LEAST_SWAP_SECONDS = 0.05
 
 
 class Demand(NamedTuple):
@@ -31,7 +32,7 @@ class Resident(NamedTuple):
 
 def yields_at(resident: Resident, rival: Demand, swap_seconds: float) -> float:
     """The time from which `resident` is to be closed for `rival`, unless its work changes."""
-    work = resident.work
+    work, swap_seconds = resident.work, max(swap_seconds, _LEAST_SWAP_SECONDS)
     rank = work.rank if work else resident.used_by
     if rival.rank is Rank.INTERACTIVE < rank:
         return -math.inf

@@ -10,7 +10,8 @@ from pathlib import Path
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.memory.lending import LendableMemory
 from llmuxd.daemon.memory.plan import POOL_STEP, DoesNotFitError
-from llmuxd.daemon.runtime.engine.context import Context, ContextShape
+from llmuxd.daemon.runtime.engine.context import ContextShape
+from llmuxd.daemon.runtime.engine.encoder import open_context
 from llmuxd.daemon.runtime.engine.model import Model
 
 _TRIAL_SECONDS = 120
@@ -28,7 +29,7 @@ def require_survivable(path: Path, in_use: list[LendableMemory]) -> None:
                 signal.set_wakeup_fd(-1)
                 signal.alarm(_TRIAL_SECONDS)
                 os.closerange(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-                Context(Model(path, dry_run=True), ContextShape(POOL_STEP, 2, "f16", 1))
+                open_context(Model(path, dry_run=True), ContextShape(POOL_STEP, 2, "f16", 1))
             finally:
                 os._exit(0)
     if not os.WIFSIGNALED(status := os.waitpid(child, 0)[1]):

@@ -11,7 +11,7 @@ from llmuxd.daemon.storage.model_store import SHORT_NAMES
 from llmuxd.protocol.errors import Code, LlmuxdError
 
 _MOST_ENTRIES = 1024  # of the directory and its subfolders
-_MOST_MODELS = 128
+MOST_MODELS = 128
 
 
 def name_of(path: Path) -> str:
@@ -33,7 +33,7 @@ class Catalog:
         files, paths = {default.name: default}, {default.name: default.path}
         for path in self._model_paths():
             name = name_of(path)
-            if name not in files and len(by_path) < _MOST_MODELS:
+            if name not in files and len(by_path) < MOST_MODELS:
                 try:
                     files[name] = by_path.setdefault(os.path.realpath(path), ModelFile.at(name, path))
                 except OSError:

@@ -5,7 +5,9 @@ import graphlib
 from pathlib import Path
 
 DAEMON = Path(__file__).parents[2] / "daemon"
-LAYERS = "common config memory storage runtime decoding conversation retrieval observe server service main __main__"
+LAYERS = """
+    common config memory storage runtime decoding conversation retrieval observe server service main __main__
+"""
 
 
 def imports():

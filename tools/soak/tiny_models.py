@@ -85,6 +85,31 @@ def write_tiny_model(
     if chat_template is not None:
         writer.add_chat_template(chat_template)
     _Weights(writer, seed).add_all(is_spoken)
+    _write(writer)
+
+
+def write_tiny_adapter(
+    path: Path | str,
+    seed: int = 0,
+    rank: int = 4,
+    width: int = _WIDTH,
+    metadata: dict[str, str] | None = None,
+) -> None:
+    """For the tiny "llama", whose replies it changes. With another `width`, it suits no tiny model."""
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in {"general.type": "adapter", "adapter.type": "lora", **(metadata or {})}.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.STRING)
+    writer.add_float32("adapter.lora.alpha", rank)
+    random = np.random.default_rng(seed)
+    for layer in range(_LAYERS):
+        for name, rows in (("attn_v", _KV_HEADS * _HEAD), ("ffn_up", _HIDDEN)):
+            for half, shape in (("a", (rank, width)), ("b", (rows, rank))):
+                values = random.standard_normal(shape) / math.sqrt(shape[1])
+                writer.add_tensor(f"blk.{layer}.{name}.weight.lora_{half}", values.astype(np.float32))
+    _write(writer)
+
+
+def _write(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

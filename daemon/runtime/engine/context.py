@@ -18,7 +18,7 @@ from llmuxd.daemon.runtime.engine.tensors import buffers_of, data_address, kv_te
 
 BATCH_TOKENS = 128
 KV_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0}
-_ABORTED = 2
+ABORTED = 2
 # The engine polls its abort callback after every graph node. `strlen` on a flag answers without taking
 # the GIL, which a Python callback does hundreds of times a token.
 _READ_FLAG = ctypes.cast(ctypes.CDLL(None).strlen, llama.ggml_abort_callback)
@@ -40,12 +40,8 @@ class Context:
         self._scratch = shape.sequences - 1
         self._abort_flag = ctypes.create_string_buffer(2)
         params = llama.llama_context_default_params()
-        params.n_ctx = shape.cells
-        params.n_batch = params.n_ubatch = BATCH_TOKENS
-        params.n_seq_max = params.n_outputs_max = shape.sequences
+        self._batch = self._configure(params, shape)
         params.n_threads = params.n_threads_batch = shape.threads
-        params.type_k = params.type_v = KV_TYPES[shape.kv_type]
-        params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
         params.kv_unified = params.swa_full = params.no_perf = True
         params.abort_callback = _READ_FLAG
         params.abort_callback_data = ctypes.addressof(self._abort_flag)
@@ -56,10 +52,23 @@ class Context:
                 f"the engine cannot run this model: {engine_log.errors[0] if engine_log.errors else shape}"
             )
         self._memory = llama.llama_get_memory(self.handle)
-        self._batch = _Batch(shape.sequences)
+        self.loras: dict[bytes, Any] = {}  # the handles of the loaded adapters, by digest
+        self._adapter = b""
         # The engine tells where its KV is only once there is some.
         self.kv_tensors: list[int] = []
         self.kv = LendableMemory([])
+
+    def _configure(self, params: Any, shape: ContextShape) -> Batch:
+        params.n_ctx = shape.cells
+        params.n_batch = params.n_ubatch = BATCH_TOKENS
+        params.n_seq_max = params.n_outputs_max = shape.sequences
+        params.type_k = params.type_v = KV_TYPES[shape.kv_type]
+        params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        return Batch(shape.sequences, BATCH_TOKENS)
+
+    @property
+    def has_found_kv(self) -> bool:
+        return bool(self.kv_tensors) or not self._memory
 
     @property
     def kv_alignment(self) -> int:
@@ -74,7 +83,7 @@ class Context:
         if self.kv.is_lent and _touches_kv(step) and self.kv.take_back():
             return StepResult(Outcome.RECLAIMED)
         result = self._run(step)
-        if not self.kv_tensors:
+        if not self.has_found_kv:
             self.kv_tensors = kv_tensors(self._memory)
             self.kv = LendableMemory(buffers_of(self.kv_tensors))
         return result
@@ -98,10 +107,17 @@ class Context:
         if step.threads != self._threads:
             self._threads = step.threads
             llama.llama_set_n_threads(self.handle, step.threads, step.threads)
+        if step.adapter != self._adapter:
+            self._use_adapter(step.adapter)
         if step.between_nodes:
             return self._compute_calling(step.between_nodes, step.feeds)
         result = self._compute(step.feeds)
         return self._run_on(step.feeds[0], result) if step.feeds[0].run_on else result
+
+    def _use_adapter(self, digest: bytes) -> None:
+        handles = (llama.llama_adapter_lora_p_ctypes * 1)(*([self.loras[digest]] if digest else []))
+        llama.llama_set_adapters_lora(self.handle, handles, bool(digest), (ctypes.c_float * 1)(1.0))
+        self._adapter = digest
 
     def _compute_calling(self, between_nodes: Callable[[], None], feeds: list[Feed]) -> StepResult:
         def is_interrupted(_: object) -> bool:
@@ -137,7 +153,7 @@ class Context:
         started = time.monotonic()
         status = llama.llama_decode(self.handle, self._batch.struct)
         seconds = time.monotonic() - started
-        if status == _ABORTED:
+        if status == ABORTED:
             for feed in feeds:
                 self._cut(feed.sequence, self._policy.nearest(feed.start + len(feed.tokens), feed.start))
             return StepResult(Outcome.INTERRUPTED)
@@ -189,21 +205,21 @@ def _address(buffer: memoryview) -> Any:
     return ctypes.byref(ctypes.c_uint8.from_buffer(buffer))
 
 
-class _Batch:
+class Batch:
     """One llama_batch over arrays that are allocated once and refilled for every step."""
 
-    def __init__(self, sequences: int) -> None:
+    def __init__(self, sequences: int, size: int) -> None:
         self._max_rows = sequences
         self._ids = array("i", range(sequences))
         first_id = self._ids.buffer_info()[0]
         self._id_pointers = [
             array("L", [first_id + index * self._ids.itemsize]) for index in range(sequences)
         ]
-        self._tokens = array("i", [0] * BATCH_TOKENS)
-        self._positions = array("i", [0] * BATCH_TOKENS)
-        self._id_counts = array("i", [1] * BATCH_TOKENS)
-        self._owners = array("L", [first_id] * BATCH_TOKENS)
-        self._wanted = array("b", [0] * BATCH_TOKENS)
+        self._tokens = array("i", [0] * size)
+        self._positions = array("i", [0] * size)
+        self._id_counts = array("i", [1] * size)
+        self._owners = array("L", [first_id] * size)
+        self._wanted = array("b", [0] * size)
         self._none_wanted = self._wanted[:]
         self.struct = llama.llama_batch()
         columns = {
@@ -224,7 +240,7 @@ class _Batch:
         for feed in feeds:
             tokens = feed.tokens + feed.guesses
             start, end = end, end + len(tokens)
-            if end > BATCH_TOKENS:
+            if end > len(self._tokens):
                 raise ValueError("the step has too many tokens")
             self._tokens[start:end] = tokens
             self._positions[start:end] = array("i", range(feed.start, feed.start + len(tokens)))
@@ -237,3 +253,6 @@ class _Batch:
             raise ValueError("the step asks for too many logit rows")
         self.struct.n_tokens = end
         return all_rows
+
+    def want_every_row(self) -> None:
+        ctypes.memset(self.struct.logits, 1, self.struct.n_tokens)

@@ -10,8 +10,8 @@ from typing import Any
 
 from llmuxd.daemon.common.errors import StartupError
 from llmuxd.daemon.runtime.engine.binding import engine_log, llama
-from llmuxd.daemon.runtime.engine.state_policy import CUT_ANYWHERE, RETURN_TO_SNAPSHOT
-from llmuxd.daemon.storage.model_file import shards
+from llmuxd.daemon.runtime.engine.state_policy import CUT_ANYWHERE, RETURN_TO_SNAPSHOT, STATELESS, StatePolicy
+from llmuxd.daemon.storage.model_file import read_header, shards
 from llmuxd.protocol.limits import KIB
 
 # The engine reads these from the environment, and computes or lays out KV differently for them.
@@ -44,7 +44,12 @@ class Model:
             or llama.llama_model_is_hybrid(self.handle)
             or llama.llama_model_n_swa(self.handle)
         )
-        self.policy = CUT_ANYWHERE if keeps_every_position else RETURN_TO_SNAPSHOT
+        self.name = self._metadata("general.name")
+        self.is_encoder = read_header(path).kind == "embedding"
+        self.vector_size: int = llama.llama_model_n_embd_out(self.handle)
+        self.policy: StatePolicy = (
+            STATELESS if self.is_encoder else CUT_ANYWHERE if keeps_every_position else RETURN_TO_SNAPSHOT
+        )
 
     def load(
         self,

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, replace
 
 from llmuxd.daemon.runtime.engine.binding import engine_log
-from llmuxd.daemon.runtime.engine.context import Context, ContextShape
+from llmuxd.daemon.runtime.engine.context import ContextShape
+from llmuxd.daemon.runtime.engine.encoder import open_context
 from llmuxd.daemon.runtime.engine.model import Model
 from llmuxd.protocol.limits import MIB
 
@@ -41,7 +42,7 @@ def measure_footprint(model: Model, shape: ContextShape) -> Footprint:
 
 def _context_log(model: Model, shape: ContextShape) -> str:
     engine_log.sizes.clear()
-    Context(model, shape).close()
+    open_context(model, shape).close()
     return "".join(engine_log.sizes)
 
 

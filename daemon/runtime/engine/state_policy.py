@@ -8,6 +8,8 @@ class StatePolicy(ABC):
     is_paged: bool
     # Whether tokens that a step computed can be taken back, as wrong guesses and interrupted chunks must be.
     can_undo: bool
+    # Whether it has state at all. Without, a job must be computed in one step.
+    keeps_state = True
 
     @abstractmethod
     def nearest(self, held: int, length: int) -> int:
@@ -45,5 +47,13 @@ class _ReturnToSnapshot(StatePolicy):
         return history_length
 
 
+class _Stateless(_ReturnToSnapshot):
+    """An encoder."""
+
+    can_undo = True
+    keeps_state = False
+
+
+STATELESS = _Stateless()
 CUT_ANYWHERE = _CutAnywhere()
 RETURN_TO_SNAPSHOT = _ReturnToSnapshot()

@@ -79,6 +79,7 @@ class Step:
     ops: list[CellOp]
     feeds: list[Feed]
     threads: int
+    adapter: bytes = b""  # the digest of the one that all its feeds use
     between_nodes: Callable[[], None] | None = None  # may sleep; such a step does not run on
 
 

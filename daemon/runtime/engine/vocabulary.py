@@ -97,6 +97,17 @@ class Vocabulary:
                     continues = True
         return tokens
 
+    def encode_framed(self, text: str) -> Tokens:
+        """Tokenizes a client's text for an encoder, between its marks, such as CLS and SEP."""
+        before, after = self._frame
+        return sum((self._tokenize(chunk, special=False) for chunk in _chunks(text)), before) + after
+
+    @functools.cached_property
+    def _frame(self) -> tuple[Tokens, Tokens]:
+        word, framed = self._tokenize("a"), self._tokenize("a", framed=True)
+        start = framed.index(word[0])
+        return framed[:start], framed[start + len(word) :]
+
     def with_bos(self, tokens: Tokens) -> Tokens:
         """Starts `tokens` with the model's BOS if it wants one and they lack it."""
         if self._bos is None or (tokens and tokens[0] == self._bos):
@@ -121,12 +132,14 @@ class Vocabulary:
         is_small = len(text.encode()) <= _CACHED_CHUNK_BYTES
         return self._tokenize_cached(text) if is_small else self._tokenize(text)
 
-    def _tokenize(self, text: str) -> Tokens:
+    def _tokenize(self, text: str, special: bool = True, framed: bool = False) -> Tokens:
         data = text.encode()
         size = len(data) + 4
         while True:
             buffer = (llama.llama_token * size)()
-            count: int = llama.llama_tokenize(self._model.vocab, data, len(data), buffer, size, False, True)
+            count: int = llama.llama_tokenize(
+                self._model.vocab, data, len(data), buffer, size, framed, special
+            )
             if count >= 0:
                 return make_tokens(buffer[:count])
             size = -count

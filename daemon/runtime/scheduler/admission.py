@@ -35,6 +35,7 @@ class Admission:
         self.waiting = WaitQueue()
         self.running: list[Job] = []
         self.defer_long_background = False
+        self.adapters = {b""}  # the digests of those that are loaded
         self._flood_guard = FloodGuard(pace)
         self._next_promoted: Job | None = None
         self._passed_over = 0.0  # the cost of the steps that have gone before it
@@ -43,9 +44,9 @@ class Admission:
     def urgent(self) -> bool:
         """Whether an interactive turn awaits its first text or a lane. Lower work stands still meanwhile.
 
-        One that awaits a larger pool does not count: the board may never have the memory.
+        One that awaits a new pool does not count: the board may never have the memory.
         """
-        return not all(map(self.outgrows_pool, self.waiting.ready(Rank.INTERACTIVE))) or any(
+        return not all(map(self.needs_new_pool, self.waiting.ready(Rank.INTERACTIVE))) or any(
             job.rank is Rank.INTERACTIVE and not (job.streaming or job.paused) for job in self.running
         )
 
@@ -74,8 +75,10 @@ class Admission:
     def _blocks_for(self, job: Job, growth: int) -> int:
         return self._pool.blocks_for(min(job.max_length, len(job.tokens) + growth))
 
-    def outgrows_pool(self, job: Job) -> bool:
-        return self._blocks_for(job, _GROWTH_TOKENS) > self._pool.total_blocks
+    def needs_new_pool(self, job: Job) -> bool:
+        """A larger one, or one with its adapter."""
+        is_too_long = self._blocks_for(job, _GROWTH_TOKENS) > self._pool.total_blocks
+        return is_too_long or job.key.adapter not in self.adapters
 
     def dismiss(self, job: Job, outcome: str | Exception) -> None:
         """Ends a waiting job."""
@@ -93,10 +96,10 @@ class Admission:
             betters = [other for other in live if other.rank <= job.rank]
             if job.picker is None and betters:
                 continue
-            if job.picker and self.outgrows_pool(job):
-                continue  # until its runtime has a larger one
+            if job.picker and self.needs_new_pool(job):
+                continue  # until its runtime has one
             source, resident = self._pool.match(job.key, job.tokens, job.reusable)
-            if self.outgrows_pool(job) or (
+            if self.needs_new_pool(job) or (
                 job.top_up and len(job.tokens) - resident > self._pool.block_tokens
             ):
                 self.dismiss(job, "stop")

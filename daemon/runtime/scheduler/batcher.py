@@ -4,6 +4,7 @@ from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.common.tokens import Tokens, make_tokens
 from llmuxd.daemon.runtime.engine.state_policy import StatePolicy
 from llmuxd.daemon.runtime.engine.step import Feed
+from llmuxd.daemon.runtime.scheduler.adapter_turns import AdapterTurns
 from llmuxd.daemon.runtime.scheduler.block_allocator import BlockAllocator
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.scheduler.lookup import MAX_GUESSES
@@ -29,6 +30,7 @@ class Batcher:
         self._ageing = Ageing(pace)
         self._stream_shares = {rank: ClientShares() for rank in Rank}
         self._prompt_shares = {rank: ClientShares() for rank in Rank}
+        self._adapter_turns = {rank: AdapterTurns() for rank in Rank}
         self._ranks: set[Rank] = set()
         self._urgent = self._shared = False
         self._tokens_fed = 0
@@ -62,7 +64,8 @@ class Batcher:
         return self._serve(best, ready, self._pace.batch_tokens, alone=len(running) == 1 and not shared)
 
     def _serve(self, rank: Rank, ready: list[Job], most: int, alone: bool = False) -> Batch:
-        peers = [job for job in ready if job.rank == rank]
+        all_peers = [job for job in ready if job.rank == rank]
+        peers = self._adapter_turns[rank].select(all_peers, self._urgent)
         streams = self._stream_shares[rank].select_streams([job for job in peers if job.streaming])
         prompts = [job for job in peers if not job.streaming]
         if len(prompts) > 1:
@@ -72,7 +75,7 @@ class Batcher:
             return self._feeds(streams, [], 0, self._pace.run_on(streams[0].watched))
         # A step that cannot be interrupted must be short if anyone could outrank it.
         is_short = (
-            bool(streams)
+            any(job.streaming for job in all_peers)
             or (rank > Rank.INTERACTIVE and not self._policy.can_undo)
             or rank > min(self._ranks)
         )
@@ -95,7 +98,9 @@ class Batcher:
         look_up = self._speculate and not prompts and len(streams) <= _MOST_GUESSING_STREAMS
         for job in streams + prompts:
             pending = self._before_pause(job)
-            if job.streaming:
+            if not self._policy.keeps_state:
+                count = 0 if batch and pending > min(tokens_left, chunk) else pending
+            elif job.streaming:
                 count = min(pending, tokens_left)
             else:
                 # Streams come out of the chunk, though never so far that prompts stop.
@@ -147,6 +152,7 @@ class Batcher:
             else:
                 self._prompt_shares[job.rank].record(job, len(feed.tokens))
         self._tokens_fed += size
+        self._adapter_turns[batch[0][0].rank].record(step_cost(size))
         # What was owed for an interactive prompt would be paid in one long gap after its first text.
         if not self._urgent:
             self._ageing.record(batch[0][0].rank, step_cost(size), self._ranks)

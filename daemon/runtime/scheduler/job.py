@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from llmuxd.daemon.common.origin import Client, Rank
 from llmuxd.daemon.common.tokens import Tokens
@@ -54,6 +55,7 @@ class Job:
     after: Job | None = None  # it starts once that job has computed their common prefix
     # When the picker is done, the job goes back to so many tokens, adds these, and asks it again.
     branches: deque[tuple[int, Tokens]] | None = None
+    adapter: Any = None  # the `Adapter` in its key, which only its runtime looks at
 
     # The rest is the scheduler's.
     order: int = 0

@@ -56,6 +56,7 @@ class Scheduler:
         self._batch: Batch = []
         self._replying_since: float | None = None
         self._planned_at = 0.0
+        self._adapter = b""
         self.counters = cache.counters
 
     def submit(self, job: Job) -> bool:
@@ -137,7 +138,8 @@ class Scheduler:
         ops, self._pool.ops = self._pool.ops, []
         self._planned_at = self._clock()
         threads = self.pace.full_threads if reads_urgently else self.pace.threads
-        return Step(ops, [feed for _, feed in self._batch], threads)
+        adapter = self._batch[0][0].key.adapter if self._batch else b""
+        return Step(ops, [feed for _, feed in self._batch], threads, adapter)
 
     def _fill(self, shared: bool, interactive_only: bool) -> bool:
         """True if the batch reads an interactive prompt."""
@@ -225,7 +227,10 @@ class Scheduler:
         elif batch:
             self.counters.steps += 1
             self.counters.batch_tokens = self._batcher.record(batch)
-            self.pace.record(self.counters.batch_tokens, result.seconds)
+            # A change of adapter makes the engine plan its graphs again, which says nothing of its pace.
+            if batch[0][0].key.adapter == self._adapter:
+                self.pace.record(self.counters.batch_tokens, result.seconds)
+            self._adapter = batch[0][0].key.adapter
             self.admission.record([job for job, _ in batch], step_cost(self.counters.batch_tokens))
             for (job, feed), pick in zip(batch, result.picks, strict=True):
                 self._advance(job, feed, pick)
