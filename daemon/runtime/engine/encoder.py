@@ -19,7 +19,7 @@ type Vector = array[float]
 
 # Its memory grows with the square of this, since every token attends to every other.
 MOST_TEXT_TOKENS = 512
-_SEQUENCES = 12  # the engine keeps a row of logits for each, though it computes none
+_SEQUENCES = 16  # the engine keeps a row of logits for each, though it computes none
 _POOLINGS = (llama.LLAMA_POOLING_TYPE_MEAN, llama.LLAMA_POOLING_TYPE_CLS, llama.LLAMA_POOLING_TYPE_LAST)
 
 
@@ -42,7 +42,8 @@ class Encoder(Context):
     """A step holds one text, or several of at most `BATCH_TOKENS` together."""
 
     def __init__(self, model: Model, shape: ContextShape) -> None:
-        self._step_tokens = max(BATCH_TOKENS, longest_text(model))
+        # The engine ends the process unless its sequences divide this.
+        self._step_tokens = math.ceil(longest_text(model) / BATCH_TOKENS) * BATCH_TOKENS
         super().__init__(model, shape)
         if self._memory or llama.llama_pooling_type(self.handle) not in _POOLINGS:
             self.close()
