@@ -4,9 +4,10 @@ from enum import IntEnum
 
 from llmuxd.protocol.errors import Code, LlmuxdError
 
-# llmuxctl's own error codes: a reply that ended before it was usable, and a failure outside the daemon.
-UNFINISHED = "unfinished"
-SYSTEM = "system"
+# llmuxctl's own error codes.
+UNFINISHED = "unfinished"  # a reply ended before it was usable
+SYSTEM = "system"  # a failure outside the daemon
+BELOW_MINIMUM = "below_minimum"  # of `eval --min`
 
 
 class Exit(IntEnum):

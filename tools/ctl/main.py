@@ -25,6 +25,7 @@ COMMANDS = {
     "wait": ("ctl.wait", "wait until the daemon serves"),
     "doctor": ("ctl.doctor", "check the installation, and say how to fix it"),
     "pull": ("pull.command", "download a model, or convert a fine-tune"),
+    "eval": ("evaluation.command", "measure how often a model, adapter or collection is right"),
     "tune": ("tune.command", "train an adapter on a file of examples"),
     "bench": ("bench.command", "measure this machine"),
     "gateway": ("gateway.command", "serve OpenAI's HTTP API"),

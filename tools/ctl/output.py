@@ -1,8 +1,10 @@
 """Results go to standard output and everything else to standard error, with nothing a terminal would obey."""
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from llmuxd.daemon.common.escaping import harmless, one_line
@@ -43,6 +45,20 @@ def print_model_text(text: str) -> None:
 
 def note(text: str) -> None:
     print(paint(harmless(text), DIM, sys.stderr), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress_line(unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that shows how much is done, on a terminal only."""
+
+    def draw(text: str) -> None:
+        if can_draw(sys.stderr):
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield lambda done, total: draw(f"{done} of {total} {unit}")
+    finally:
+        draw("")
 
 
 def report_error(error: LlmuxdError, as_json: bool) -> None:

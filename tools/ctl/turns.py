@@ -1,4 +1,4 @@
-"""What chat and ask share: their options, their session, and showing a reply as it comes."""
+"""What the commands that run a model share: their options, their session, and showing a reply as it comes."""
 
 import argparse
 import math
@@ -20,10 +20,29 @@ def utf8(word: str) -> str:
     return word.encode(errors="surrogateescape").decode()
 
 
-def add_turn_arguments(parser: argparse.ArgumentParser, priority: str) -> None:
+def count(word: str) -> int:
+    """The type of an argument that is a number of things."""
+    if (value := int(word)) < 1:
+        raise argparse.ArgumentTypeError("give 1 or more")
+    return value
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", type=utf8, metavar="MODEL", help=MODEL_HELP)
+    add("--adapter", type=utf8, metavar="NAME", help="a tuned adapter, with its own model, prompt and tools")
     add("--system", type=utf8, metavar="TEXT", help="the system prompt")
+
+
+def add_scheduling_arguments(parser: argparse.ArgumentParser, priority: str) -> None:
+    add = parser.add_argument
+    add("--priority", choices=("interactive", "normal", "background"), default=priority)
+    add("--timeout", type=seconds, metavar="SECONDS", help="give up on a call after this long")
+
+
+def add_turn_arguments(parser: argparse.ArgumentParser, priority: str) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
     add(
         "--session", type=utf8, metavar="NAME", help="keep the conversation under this name, or go on with it"
     )
@@ -37,13 +56,15 @@ def add_turn_arguments(parser: argparse.ArgumentParser, priority: str) -> None:
         metavar="TEXT",
         help="end the reply before this text; may be repeated",
     )
-    add("--priority", choices=("interactive", "normal", "background"), default=priority)
-    add("--timeout", type=seconds, metavar="SECONDS", help="give up on a turn after this long")
+    add_scheduling_arguments(parser, priority)
+
+
+def scheduling(args: argparse.Namespace) -> dict[str, Any]:
+    return {"priority": args.priority, "timeout_ms": args.timeout and math.ceil(args.timeout * 1000)}
 
 
 def turn_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in (*SAMPLING_OPTIONS, "priority")}
-    options["timeout_ms"] = args.timeout and math.ceil(args.timeout * 1000)
+    options = {name: getattr(args, name) for name in SAMPLING_OPTIONS} | scheduling(args)
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -61,7 +82,9 @@ def warn_of_hold(client: Client) -> None:
 def open_session(client: Client, args: argparse.Namespace, **options: Any) -> Session:
     try:
         with answer_within(args.timeout or LOADING_S):
-            return client.open(args.system, name=args.session, model=args.model, **options)
+            return client.open(
+                args.system, name=args.session, model=args.model, adapter=args.adapter, **options
+            )
     except LlmuxdError as error:
         flag = {"system": "--system", "json_schema": "--schema"}.get(error.details.get("parameter", ""))
         if flag and (stored := error.details.get("session")):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llmuxd.protocol.client import Client, Session
+from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.tools.evaluation.example_file import Example
 from llmuxd.tools.evaluation.report import Answer
 from llmuxd.tools.evaluation.task import NONE_TEXT, Task, compact
@@ -68,6 +69,18 @@ def by_model(
         else:
             constrained = options | _constraint(task, prompt.labels)
             yield Answerer(method, lambda text: _chat(session, text, task, constrained))
+
+
+def has_own_tools(client: Client, model: str | None, adapter: str) -> bool:
+    """The daemon refuses to require a call where there are no tools."""
+    try:
+        question = [{"role": "user", "text": NONE_TEXT}]
+        client.generate(question, model=model, adapter=adapter, tool_choice="required", max_tokens=1)
+    except LlmuxdError as error:
+        if error.details.get("parameter") != "tool_choice":
+            raise
+        return False
+    return True
 
 
 def _messages(example: Example, task: Task) -> list[dict[str, Any]]:

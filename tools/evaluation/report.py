@@ -53,12 +53,16 @@ class Report:
 
     @property
     def score(self) -> float:
-        return self.slot_f1 if self.task.schema is not None and self.slot_f1 is not None else self.accuracy
+        return (self.slot_f1 or 0.0) if self.is_scored_by_slots else self.accuracy
+
+    @property
+    def is_scored_by_slots(self) -> bool:
+        return self.task.schema is not None and self.slot_f1 is not None
 
     @property
     def accuracy(self) -> float:
         """The share of all cases that were wholly right, "none of these" included."""
-        return 1 - len(self.wrong) / len(self.outcomes)
+        return (len(self.outcomes) - len(self.wrong)) / len(self.outcomes)
 
     @functools.cached_property
     def slot_f1(self) -> float | None:
@@ -74,6 +78,10 @@ class Report:
     @functools.cached_property
     def wrong(self) -> list[Outcome]:
         return [each for each in self.outcomes if not self.is_right(each)]
+
+    @property
+    def num_failed(self) -> int:
+        return sum(each.answer.error is not None for each in self.outcomes)
 
     def is_right(self, outcome: Outcome) -> bool:
         case, answer, _ = outcome

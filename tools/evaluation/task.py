@@ -138,9 +138,10 @@ def _fault_at(text: str, position: int) -> str:
     if token["key"]:
         return f"the key {_clipped(token['key'])} is not allowed"
     if token[0] in "}]":
-        return f"a required {'key' if token[0] == '}' else 'item'} is missing from {_clipped(text[: token.end()])}"
+        member = "key" if token[0] == "}" else "item"
+        return f"a required {member} is missing from {_clipped(text[: token.end()])}"
     if token[0] == ",":
-        return f"nothing more is allowed after {_clipped(text[: token.start()])}"
+        return f"there is a key or item too many: {text[token.end() :][:_CONTEXT_CHARS]}"
     value = json.JSONDecoder().raw_decode(text, token.start())[0]
     return f"{_clipped(compact(value))} is not allowed" + f" for {_clipped(key)}" * bool(key)
 

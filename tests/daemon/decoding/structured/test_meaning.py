@@ -6,7 +6,6 @@ import pytest
 from pydantic import BaseModel
 
 from llmuxd.protocol.errors import LlmuxdError
-from llmuxd.tools.accuracy.compare import first_object
 from support.turns import asked
 
 CONVERT = "Convert the command to JSON."
@@ -60,7 +59,8 @@ def test_any_object_is_the_models_own_and_arrives_compact(client):
     free = client.generate(question, temperature=0)
     stream = client.stream(question, json_schema={"type": "object"}, max_tokens=8)
     assert "".join(stream) == stream.reply.text == '{"author":"William Shakespeare"}'
-    assert first_object(free.text) == json.loads(stream.reply.text)
+    unconstrained, _ = json.JSONDecoder().raw_decode(free.text, free.text.index("{"))
+    assert unconstrained == json.loads(stream.reply.text)
     # Its layout would not have fitted, and is not counted.
     assert stream.reply.usage["completion_tokens"] <= 8 < free.usage["completion_tokens"]
 
