@@ -20,6 +20,12 @@ class BareModel:
         self._sampler = llama.llama_sampler_init_greedy()
         weakref.finalize(self, _free, self._sampler, self._context, self.model)
 
+    def adapt(self, path):
+        adapter = llama.llama_adapter_lora_init(self.model.handle, bytes(path))
+        assert adapter
+        adapters, scales = (llama.llama_adapter_lora_p_ctypes * 1)(adapter), (ctypes.c_float * 1)(1)
+        assert llama.llama_set_adapters_lora(self._context, adapters, 1, scales) == 0
+
     def tokenize(self, text):
         data, tokens = text.encode(), (llama.llama_token * 512)()
         return tokens[: llama.llama_tokenize(self.model.vocab, data, len(data), tokens, 512, True, True)]

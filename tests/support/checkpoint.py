@@ -103,7 +103,7 @@ class Checkpoint:
             files["model.safetensors.index.json"] = {"weight_map": places}
         for file in names:
             tensors = {name: array for name, array in self.tensors.items() if places[name] == file}
-            (directory / file).write_bytes(_safetensors(tensors, dtype))
+            (directory / file).write_bytes(safetensors(tensors, dtype))
         for name, content in files.items():
             (directory / name).write_text(
                 content if isinstance(content, str) else json.dumps(content), "utf-8"
@@ -150,7 +150,7 @@ class Checkpoint:
         return output @ norm("model.norm", state[-1]) / config.get("logits_scaling", 1)
 
 
-def _safetensors(tensors, dtype):
+def safetensors(tensors, dtype):
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, array in tensors.items():
         if dtype == "BF16":

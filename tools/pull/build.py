@@ -17,6 +17,7 @@ from llmuxd.tools.pull.catalog import Recipe
 from llmuxd.tools.pull.convert import Converter, converter_for
 from llmuxd.tools.pull.folder import Folder
 from llmuxd.tools.pull.hub import download
+from llmuxd.tools.pull.provenance import model_name
 from llmuxd.tools.pull.quantise import quantise
 from llmuxd.tools.pull.sizing import weight_bytes
 
@@ -32,7 +33,7 @@ def build_recipe(recipe: Recipe, work: Path) -> Path:
     # One by one: offline, `snapshot_download` passes off the files of an interrupted pull as all of them.
     for file in recipe.files:
         folder.path(file)
-    metadata = {"general.name": recipe.repository.rpartition("/")[2]}
+    metadata = {"general.name": model_name(recipe.repository)}
     return build(converter_for(folder, recipe.common_tokens), recipe.quantisation, metadata, work)
 
 

@@ -1,4 +1,4 @@
-"""`llmuxctl pull`: fetches or converts a model, and makes it the one that the daemon uses by default."""
+"""`llmuxctl pull`: fetches or converts a model, and makes a chat model the daemon's default."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from llmuxd.daemon.storage.model_store import default_model, set_default_model
 from llmuxd.tools.ctl.exit_codes import Exit, bad_input
 from llmuxd.tools.ctl.extras import missing_extra
 from llmuxd.tools.pull.catalog import RECIPES, Recipe, best_fitting
-from llmuxd.tools.pull.fetch import NAME, pull_gguf, pull_recipe
+from llmuxd.tools.pull.fetch import REPOSITORY, pull_gguf, pull_recipe
 from llmuxd.tools.pull.sizing import QUANTISATIONS
 
 _FOR_ENGLISH = (
@@ -27,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         nargs="?",
-        help=f"{', '.join(names)}; or a folder or Hugging Face OWNER/REPOSITORY of Llama or Granite "
-        "safetensors to convert (default: the best that fits the memory, but never an English-only cut)",
+        help=f"{', '.join(names)}; or a folder or Hugging Face OWNER/REPOSITORY to convert, "
+        "of Llama, Granite, sentence-transformers' BERT or a PEFT LoRA adapter "
+        "(default: the best chat model that fits the memory, but never an English-only cut)",
     )
     parser.add_argument("file", nargs="?", help="a GGUF file to take from that repository as it is")
     parser.add_argument(
@@ -46,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TYPE",
         help=f"of a converted model: {', '.join(QUANTISATIONS)} "
         "(default: Q8_0 if that fits a 512 MB board, else Q5_K_M)",
+    )
+    parser.add_argument(
+        "--base",
+        metavar="MODEL",
+        help="what an adapter was trained on: a folder, a repository or one of the names above "
+        "(default: as the adapter says)",
     )
     parser.add_argument("--no-default", action="store_true", help="leave the daemon's default model as it is")
 
@@ -70,9 +77,9 @@ def _suits_as_default(model: Path) -> bool:
 def _pull(args: argparse.Namespace) -> Path:
     if args.model is not None and args.file is None and args.model.lower() not in RECIPES:
         return _convert(args)
-    if args.name is not None or args.quantisation is not None:
+    if (args.name, args.quantisation, args.base) != (None, None, None):
         raise bad_input(
-            "--name and --quantisation are for converting a folder or a repository of safetensors"
+            "--base, --name and --quantisation are for converting a folder or a repository of safetensors"
         )
     if args.file is not None:
         return pull_gguf(args.model, args.file)
@@ -97,14 +104,14 @@ def _convert(args: argparse.Namespace) -> Path:
     is_folder = bool(args.model) and path.is_dir()
     if path.is_file():
         raise bad_input(f"{path} is a file: give a folder of safetensors, or copy a GGUF file into the store")
-    if not is_folder and not re.fullmatch(f"{NAME}/{NAME}", args.model):
+    if not is_folder and not re.fullmatch(REPOSITORY, args.model):
         raise bad_input(
             f"unknown model {args.model!r}, and there is no such folder: "
             f"give {', '.join(RECIPES)}, a folder, or OWNER/REPOSITORY [FILE.gguf]"
         )
     from llmuxd.tools.pull.fine_tunes import Choices, pull_folder, pull_repository
 
-    choices = Choices(args.name, args.quantisation, args.memory)
+    choices = Choices(args.name, args.quantisation, args.memory, args.base)
     return pull_folder(path, choices) if is_folder else pull_repository(args.model, choices)
 
 

@@ -15,6 +15,7 @@ from llmuxd.tools.ctl.exit_codes import bad_input
 from llmuxd.tools.pull.catalog import Recipe
 
 NAME = r"\w[\w.+-]*"
+REPOSITORY = f"{NAME}/{NAME}"
 
 
 def pull_recipe(recipe: Recipe) -> Path:
@@ -33,7 +34,7 @@ def pull_gguf(repository: str, file: str) -> Path:
         return download_gguf(repository, file, work)
 
     # Both become part of a path, which must stay inside the store.
-    if not re.fullmatch(f"{NAME}/{NAME}", repository):
+    if not re.fullmatch(REPOSITORY, repository):
         raise bad_input(f"{repository!r} is not a Hugging Face repository, which is written OWNER/NAME")
     if not re.fullmatch(rf"({NAME}/)*{NAME}\.gguf", file, re.IGNORECASE):
         raise bad_input(f"{file!r} is not the name of a .gguf file in a repository")

@@ -1,4 +1,4 @@
-"""The files that transformers' `save_pretrained` writes, on this machine or still on the hub."""
+"""The files that `save_pretrained` writes, on this machine or still on the hub."""
 
 import contextlib
 import hashlib
@@ -13,6 +13,7 @@ from llmuxd.tools.ctl.exit_codes import bad_input
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _MAX_TEXT_BYTES = 128 * MIB
 USE_UPSTREAM = "llama.cpp's convert_hf_to_gguf.py knows more: put the file that it makes in the store"
 
@@ -34,6 +35,10 @@ class Folder:
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(name.startswith(("adapter_model.", "adapter_config.")) for name in self._names)
 
     def path(self, name: str) -> Path:
         if name not in self._paths:
@@ -82,11 +87,12 @@ class Folder:
         return sum(self.path(file).stat().st_size for file in self.weight_files())
 
     def weight_files(self) -> list[str]:
-        if any(name.startswith("adapter_model.") for name in self._names):
-            raise bad_input(
-                f"{self.title} holds a PEFT adapter. Merge it into its base model with merge_and_unload(), "
-                "and save that and the tokenizer in an empty folder"
-            )
+        if self.is_adapter:
+            if _WEIGHTS in self or _INDEX in self:
+                raise bad_input(f"{self.title} holds both a PEFT adapter and a whole model: remove one")
+            if _ADAPTER_WEIGHTS not in self:
+                raise bad_input(f"{self.title} has no {_ADAPTER_WEIGHTS}{self._what_it_has()}")
+            return [_ADAPTER_WEIGHTS]
         shards = self._shards()
         missing = [shard for shard in shards if shard not in self]
         if _WEIGHTS in self:
@@ -110,7 +116,7 @@ class Folder:
         names = sorted(self._names)
         if ready := [name for name in names if name.lower().endswith(".gguf")]:
             return f", but has GGUF files, which need no converting: {', '.join(ready[:20])}"
-        if any(name.startswith("pytorch_model") for name in names):
+        if any(name.startswith(("pytorch_model", "adapter_model.bin")) for name in names):
             return (
                 ". Its .bin weights are pickles, which can run code and are not read: "
                 "load them with transformers and call save_pretrained(safe_serialization=True)"

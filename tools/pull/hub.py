@@ -32,7 +32,8 @@ def download_gguf(repository: str, file: str, work: Path) -> Path:
     raise failure(f"{file} in {repository} is not a GGUF file")
 
 
-def download(repository: str, file: str, directory: Path, revision: str | None = None) -> Path:
+def download(repository: str, file: str, directory: Path | None = None, revision: str | None = None) -> Path:
+    """With no `directory`, into the hub client's own cache."""
     try:
         return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision, local_dir=directory))
     except Exception as error:  # the hub's client lets its HTTP library's errors through

@@ -15,11 +15,17 @@ _COMPARED_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class _Expected:
+class Expected:
     name: str
     shape: tuple[int, ...]
     engine_names: tuple[str, ...]  # several share its rows equally
     rotated_heads: int = 0
+
+    def lay_out(self, array: Array) -> Iterator[tuple[str, Array]]:
+        """Orders and divides the rows as the engine wants them."""
+        if self.rotated_heads:
+            array = _interleave_halves(array, self.rotated_heads)
+        return zip(self.engine_names, np.split(array, len(self.engine_names)), strict=True)
 
 
 class Tensors:
@@ -30,7 +36,7 @@ class Tensors:
         if architecture.is_tied and _HEAD in stored and _EMBEDDING not in stored:
             self._stored[_EMBEDDING] = self._stored.pop(_HEAD)
         has_head = _HEAD in self._stored or not architecture.is_tied
-        self._expected = {tensor.name: tensor for tensor in _expected(architecture, has_head)}
+        self._expected = {tensor.name: tensor for tensor in expected_tensors(architecture, has_head)}
         require_shapes(self._stored, {name: tensor.shape for name, tensor in self._expected.items()})
         # A copy would only take memory. A head that differs was trained, whatever `is_tied` says.
         if has_head and _are_equal(self._stored[_HEAD].map(), self._stored[_EMBEDDING].map()):
@@ -45,11 +51,7 @@ class Tensors:
             if name in (_EMBEDDING, _HEAD):
                 is_prefix = token_rows[-1] == len(token_rows) - 1
                 array = array[: len(token_rows)] if is_prefix else array[list(token_rows)]
-            if expected.rotated_heads:
-                array = _interleave_halves(array, expected.rotated_heads)
-            if array.ndim == 1:
-                array = to_float32(array)
-            yield from zip(expected.engine_names, np.split(array, len(expected.engine_names)), strict=True)
+            yield from expected.lay_out(to_float32(array) if array.ndim == 1 else array)
 
 
 def require_shapes(stored: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]) -> None:
@@ -63,11 +65,11 @@ def require_shapes(stored: dict[str, StoredTensor], shapes: dict[str, tuple[int,
             raise bad_input(f"{name} has the shape {stored[name].shape}, but config.json calls for {shape}")
 
 
-def _expected(model: Architecture, has_head: bool) -> Iterator[_Expected]:
-    yield _Expected(_EMBEDDING, (model.vocab_size, model.width), ("token_embd.weight",))
-    yield _Expected("model.norm.weight", (model.width,), ("output_norm.weight",))
+def expected_tensors(model: Architecture, has_head: bool) -> Iterator[Expected]:
+    yield Expected(_EMBEDDING, (model.vocab_size, model.width), ("token_embd.weight",))
+    yield Expected("model.norm.weight", (model.width,), ("output_norm.weight",))
     if has_head:
-        yield _Expected(_HEAD, (model.vocab_size, model.width), ("output.weight",))
+        yield Expected(_HEAD, (model.vocab_size, model.width), ("output.weight",))
     modules = _layer_modules(model)
     for layer in range(model.layers):
         for module in modules:
@@ -77,30 +79,30 @@ def _expected(model: Architecture, has_head: bool) -> Iterator[_Expected]:
                 shapes["bias"] = module.shape[:1]
             for kind, shape in shapes.items():
                 names = tuple(f"blk.{layer}.{name}.{kind}" for name in module.engine_names)
-                yield _Expected(
+                yield Expected(
                     f"model.layers.{layer}.{module.name}.{kind}", shape, names, module.rotated_heads
                 )
 
 
-def _layer_modules(model: Architecture) -> list[_Expected]:
+def _layer_modules(model: Architecture) -> list[Expected]:
     width, hidden = model.width, model.feed_forward
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     fused_mlp = [
-        _Expected("shared_mlp.input_linear", (2 * hidden, width), ("ffn_gate", "ffn_up")),
-        _Expected("shared_mlp.output_linear", (width, hidden), ("ffn_down",)),
+        Expected("shared_mlp.input_linear", (2 * hidden, width), ("ffn_gate", "ffn_up")),
+        Expected("shared_mlp.output_linear", (width, hidden), ("ffn_down",)),
     ]
     mlp = [
-        _Expected("mlp.gate_proj", (hidden, width), ("ffn_gate",)),
-        _Expected("mlp.up_proj", (hidden, width), ("ffn_up",)),
-        _Expected("mlp.down_proj", (width, hidden), ("ffn_down",)),
+        Expected("mlp.gate_proj", (hidden, width), ("ffn_gate",)),
+        Expected("mlp.up_proj", (hidden, width), ("ffn_up",)),
+        Expected("mlp.down_proj", (width, hidden), ("ffn_down",)),
     ]
     return [
-        _Expected("input_layernorm", (width,), ("attn_norm",)),
-        _Expected("self_attn.q_proj", (queries, width), ("attn_q",), model.heads),
-        _Expected("self_attn.k_proj", (keys, width), ("attn_k",), model.kv_heads),
-        _Expected("self_attn.v_proj", (keys, width), ("attn_v",)),
-        _Expected("self_attn.o_proj", (width, queries), ("attn_output",)),
-        _Expected("post_attention_layernorm", (width,), ("ffn_norm",)),
+        Expected("input_layernorm", (width,), ("attn_norm",)),
+        Expected("self_attn.q_proj", (queries, width), ("attn_q",), model.heads),
+        Expected("self_attn.k_proj", (keys, width), ("attn_k",), model.kv_heads),
+        Expected("self_attn.v_proj", (keys, width), ("attn_v",)),
+        Expected("self_attn.o_proj", (width, queries), ("attn_output",)),
+        Expected("post_attention_layernorm", (width,), ("ffn_norm",)),
         *(fused_mlp if model.has_fused_mlp else mlp),
     ]
 

@@ -25,6 +25,7 @@ from llmuxd.tools.pull.sizing import QUANTISATIONS, choose_quantisation
 from llmuxd.tools.pull.tokenizer import Token, Tokenizer
 from support.bare_model import BareModel
 from support.checkpoint import BYTE_LEVEL, GRANITE_4, MERGES, SCALES, Checkpoint
+from support.pulling import metadata
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 PROMPT = list(range(30, 250, 5))
@@ -34,41 +35,8 @@ WORDS = (
 )
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("LLMUXD_MODELS", str(tmp_path / "models"))
-    return tmp_path / "tuned"
-
-
-@pytest.fixture
-def pull(capsys):
-    def run(*arguments):
-        code, printed = main(["pull", *map(str, arguments)]), capsys.readouterr()
-        assert code == 0, printed.err
-        run.said = printed.err
-        return Path(printed.out.strip())
-
-    return run
-
-
-@pytest.fixture
-def refusal(capsys):
-    def run(*arguments):
-        before = {path: path.read_bytes() for path in models_directory().rglob("*") if path.is_file()}
-        assert main(["pull", "--json", *map(str, arguments)]) == 2
-        after = {path: path.read_bytes() for path in models_directory().rglob("*") if path.is_file()}
-        assert after | {models_directory() / ".lock": b""} == before | {models_directory() / ".lock": b""}
-        return json.loads(capsys.readouterr().err.splitlines()[-1])["error"]["message"]
-
-    return run
-
-
 def assert_computes(path, expected, tolerance=0.01):
     assert np.std(BareModel(path).logits(PROMPT) - expected) < tolerance * np.std(expected)
-
-
-def metadata(path, key):
-    return gguf.GGUFReader(path).fields[key].contents()
 
 
 def llama3_divisors():

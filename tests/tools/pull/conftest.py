@@ -1,0 +1,1 @@
+from support.pulling import folder, pull, refusal  # noqa: F401
