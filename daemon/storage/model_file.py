@@ -74,7 +74,7 @@ def read_header(path: Path) -> Header:
                     found[b"vocab_size"] = _unpack("IQ", file)[1]
                     break
                 # Most keys begin with the architecture's name.
-                found[key.partition(b".")[2]] = _value(value_type, file)
+                found[key if key == b"adapter.type" else key.partition(b".")[2]] = _value(value_type, file)
     except _DAMAGE:
         pass
     is_embedder = found.get(b"pooling_type") or found.get(b"attention.causal") == 0
