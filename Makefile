@@ -3,6 +3,7 @@ VENV ?= .venv
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/llmuxd
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TUNE_READY := $(VENV)/.tune-ready
 
 ENGINE_VERSION := $(shell sed -n 's/^ *llama-cpp-python==//p' setup.cfg)
 ENGINE_FLAGS := -DGGML_NATIVE=ON -DGGML_OPENMP=ON -DLLAVA_BUILD=OFF
@@ -12,7 +13,7 @@ WHEELS := $(CACHE)/wheels/$(ENGINE_VERSION)-$(CPU)
 
 SMALL_MODEL = "$$($(BIN)/llmuxctl pull --no-default smollm2)"
 
-.PHONY: demo setup test lint bench soak bundle test-board clean
+.PHONY: demo setup setup-tune test lint bench soak bundle test-board clean
 
 demo: $(READY)
 	@$(BIN)/llmuxctl pull >/dev/null
@@ -20,10 +21,12 @@ demo: $(READY)
 
 setup: $(READY)
 
-test: $(READY)
+setup-tune: $(TUNE_READY)
+
+test: $(TUNE_READY)
 	$(BIN)/pytest $(ARGS)
 
-lint: $(READY)
+lint: $(TUNE_READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
@@ -64,4 +67,10 @@ $(READY): setup.cfg | $(BIN)/pip
 	fi
 	@echo "Installing llmuxd and its Python packages (about a minute)"
 	@$(BIN)/pip install --quiet "$(WHEELS)"/*.whl --editable '.[dev]'
+	@touch $@
+
+# Apart from the rest, since the demo should not wait for it.
+$(TUNE_READY): $(READY)
+	@echo "Installing PyTorch and PEFT for llmuxctl tune (a download of about 3 GB)"
+	@$(BIN)/pip install --quiet --editable '.[tune]'
 	@touch $@
