@@ -204,7 +204,7 @@ class App:
             await self._open()
             return
         opened = await self._link.call("session.open", name=self._name)
-        require(opened == {"session": self._session, "resumed": True}, "a named session to resume", opened)
+        require(opened["resumed"] and opened["session"] == self._session, "a named session to resume", opened)
         self._transcript.apply(request["text"], await self._call("session.chat", **request))
         await self._compare_history()
 

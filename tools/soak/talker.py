@@ -37,7 +37,7 @@ class Talker:
             await self.open()
             return
         opened = await self._trial.call("session.open", name=self.name)
-        require(opened == {"session": self._session, "resumed": True}, "a named session to resume", opened)
+        require(opened["resumed"] and opened["session"] == self._session, "a named session to resume", opened)
         model = (await self._trial.call("session.info", session=self._session))["model"]
         require(model == self.model, "a named session to keep its model", self.model, model)
         if self._unanswered:
