@@ -6,6 +6,7 @@ from dataclasses import replace
 from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import Origin
 from llmuxd.daemon.conversation.chat_model import ChatModel
+from llmuxd.daemon.conversation.generation import ReplyOptions
 from llmuxd.daemon.conversation.messages import message_of
 from llmuxd.daemon.conversation.operation import Caller, Operation, Params, Result
 from llmuxd.daemon.conversation.services import Services
@@ -38,7 +39,7 @@ class Edits:
         window = model.window(session.settings)
 
         def extend() -> tuple[History, int]:
-            fit = window.fit(old, added, room=1)
+            fit = window.fit(old, added, room=1, later_room=window.reply_room(ReplyOptions.max_tokens))
             return model.prompter.extend(fit.base, added), fit.dropped_turns
 
         size = window.fitting_work(old, sum(message.size for message in added), room=1)
@@ -67,7 +68,7 @@ class Edits:
             model = await self._services.chat_models.get(session.settings.model, origin)
             preamble = (await self._histories.load(session, origin, model)).preamble
             self._services.read_ahead.cancel(session)
-            blank = await model.run(origin, preamble.size, model.prompter.start, preamble)
+            blank = await model.run(origin, preamble.work_size, model.prompter.start, preamble)
             await self._commit(session, origin, model, blank)
             return {}
 

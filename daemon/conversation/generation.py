@@ -61,13 +61,14 @@ class Written(NamedTuple):
     finish: str
     tool_calls: list[dict[str, Any]]
     adjusted: list[str]
+    confidence: float | None
     tokens: Tokens  # as the model wrote them, layout included
     is_verbatim: bool  # whether they are the whole reply, though laid out differently
 
     @property
     def fields(self) -> dict[str, Any]:
         """What it adds to its turn's reply."""
-        return {"tool_calls": self.tool_calls, "adjusted": self.adjusted}
+        return {"tool_calls": self.tool_calls, "adjusted": self.adjusted, "confidence": self.confidence}
 
 
 class Generator:
@@ -161,7 +162,9 @@ class Generator:
         adjusted = [pointer for pointer in listener.adjusted if not pointer.startswith(unfinished)]
         is_verbatim = isinstance(writer, JsonWriter) and finish == "stop" and not (text.stopped or adjusted)
         finish = "tool_calls" if calls and finish == "stop" else finish
-        return Written(finish, calls, adjusted, job.tokens[length : listener.heard], is_verbatim)
+        return Written(
+            finish, calls, adjusted, writer.confidence, job.tokens[length : listener.heard], is_verbatim
+        )
 
     def message(self, text: str, written: Written) -> Message:
         """The reply as the history keeps it. Tokenizes, so it runs on a text worker."""

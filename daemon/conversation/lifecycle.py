@@ -8,6 +8,7 @@ from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import Origin
 from llmuxd.daemon.conversation.chat_model import ChatModel
 from llmuxd.daemon.conversation.generation import ReplyOptions
+from llmuxd.daemon.conversation.messages import messages_of
 from llmuxd.daemon.conversation.operation import Caller, Operation, Params, Result
 from llmuxd.daemon.conversation.reply_options import tools_of
 from llmuxd.daemon.conversation.services import Services
@@ -18,13 +19,14 @@ from llmuxd.daemon.storage.history import History, Preamble
 from llmuxd.daemon.storage.transcripts import Settings
 
 _SETTINGS = [setting.name for setting in fields(Settings)]
+_PREAMBLE_PARTS = {"system": "system", "tools": "tools", "json_schema": "schema", "examples": "examples"}
 
 
 def _mismatch(params: Params, given: Preamble, stored: History, model: ChatModel) -> dict[str, str]:
     """The parts of the stored preamble that cannot stay as they are, by their names on the wire."""
     differing = {
         wire: name
-        for wire, name in {"system": "system", "tools": "tools", "json_schema": "schema"}.items()
+        for wire, name in _PREAMBLE_PARTS.items()
         if wire in params and getattr(given, name) != getattr(stored.preamble, name)
     }
     return differing | ({"tools": "tools"} if model.lacks_tools(stored.preamble) else {})
@@ -45,7 +47,10 @@ class Lifecycle:
         self._blanks: dict[tuple[int, bytes, str | None], History] = {}
 
     def open(self, caller: Caller, params: Params) -> Result | Operation:
-        preamble = Preamble(params.get("system") or None, tools_of(params), params.get("json_schema"))
+        examples = tuple(messages_of(params, "examples"))
+        preamble = Preamble(
+            params.get("system") or None, tools_of(params), params.get("json_schema"), examples
+        )
         changes = {name: params[name] for name in _SETTINGS if name in params}
         name, origin = params.get("name"), self._registry.origin(caller, params)
         known = None if name is None else self._registry.named(caller.uid, name)
@@ -69,7 +74,7 @@ class Lifecycle:
                 known, lambda: self._resume(known, origin, params, preamble, changes)
             )
         session = self._registry.create(caller, name, Settings(**changes))
-        is_plain = preamble.tools is None and preamble.schema is None
+        is_plain = preamble == Preamble(preamble.system)
         if ready and is_plain and name is None and "window" not in changes:
             blank = self._blanks.get((caller.uid, ready.runtime.blueprint.fingerprint, preamble.system))
             if blank and session.try_charge(origin, blank.weight):
@@ -104,9 +109,14 @@ class Lifecycle:
             if options.constraint_hash is not None:
                 await model.run(origin, generator.work_size(options, 0), generator.grammar, options)
         history = await model.run(
-            origin, preamble.size + kept.work_size, model.prompter.start, preamble, kept.messages, kept.first
+            origin,
+            preamble.work_size + kept.work_size,
+            model.prompter.start,
+            preamble,
+            kept.messages,
+            kept.first,
         )
-        window.require(history.system_length, 1)
+        window.require_preamble(history)
         return history
 
     async def _establish(self, session: Session, origin: Origin, model: ChatModel, history: History) -> None:
@@ -123,7 +133,9 @@ class Lifecycle:
     def _opened(self, session: Session, origin: Origin, resumed: bool) -> Result:
         if not session.turns:
             self._services.read_ahead.plan(session, origin.client)
-        return {"session": session.id, "resumed": resumed}
+        history = session.history or History()
+        taken = {"system_tokens": history.system_length, "tool_tokens": history.tool_length}
+        return {"session": session.id, "resumed": resumed} | taken
 
     async def _resume(
         self, session: Session, origin: Origin, params: Params, given: Preamble, changes: Params
@@ -143,7 +155,7 @@ class Lifecycle:
             history = await self._start(origin, model, preamble, kept, settings)
             self._histories.make_room(session, origin, history.weight)
         elif changes.keys() & {"window", "model"}:
-            model.window(settings).require(history.system_length, 1)
+            model.window(settings).require_preamble(history)
         if history is not old or settings != session.settings:
             receipt = session.receipt if history.messages else None
             latest = session.latest if history is old else None

@@ -7,6 +7,7 @@ from typing import Any
 
 from llmuxd.daemon.common.tokens import Tokens, common_prefix, make_tokens
 from llmuxd.daemon.decoding.structured.schema import schema_instruction
+from llmuxd.daemon.decoding.structured.tool_calls import call_text
 from llmuxd.daemon.runtime.engine.template import ChatTemplate
 from llmuxd.daemon.runtime.engine.vocabulary import BREAK, Vocabulary
 from llmuxd.daemon.storage.history import History, Message, Preamble
@@ -41,6 +42,8 @@ class Prompter:
         self._model = model
         self._template = template
         self._vocabulary = vocabulary
+        self._template_writes_calls = template.takes_tools or template.shows_calls
+        self._template_writes_results = template.takes_tools or template.shows_results
         # Each shortcut is on while it is tried on this template.
         self._can_mark = self._can_splice = True
         self._can_mark = self._passes(self._marks_change_nothing)
@@ -50,6 +53,7 @@ class Prompter:
         """A history with its tokens worked out from scratch."""
         blank = self._prefix(preamble, ())
         prefix = self._prefix(preamble, messages) if messages else blank
+        bare = self._prefix(replace(preamble, tools=None), ()) if preamble.tools else blank
         return History(
             preamble,
             tuple(messages),
@@ -57,18 +61,18 @@ class Prompter:
             prefix,
             common_prefix(blank, prefix) if preamble else 0,
             self._model,
+            max(0, len(blank) - len(bare)),
         )
 
     def extend(self, history: History, added: Sequence[Message]) -> History:
         prefix = self._splice(history, added, self._prefix)
-        return History(
-            history.preamble,
-            (*history.messages, *added),
-            history.first,
-            prefix,
-            history.system_length,
-            self._model,
-        )
+        return replace(history, messages=(*history.messages, *added), prefix=prefix, model=self._model)
+
+    def leading(self, text: str, num_tokens: int) -> str:
+        """As much of a client's text as takes so many tokens."""
+        vocabulary = self._vocabulary
+        tokens = vocabulary.encode(vocabulary.escape(text), continues=True)
+        return text.encode()[: len(vocabulary.spell(tokens[:num_tokens]))].decode(errors="ignore")
 
     def prompt(self, history: History, added: Sequence[Message]) -> Tokens:
         """The tokens after which the model writes its reply to `added`."""
@@ -134,11 +138,12 @@ class Prompter:
         next_role: str | None = None,
     ) -> str:
         entries = [self._entry(index, message) for index, message in enumerate(messages)]
+        entries[:0] = map(self._plain_entry, preamble.examples)
         instruction = None if preamble.schema is None else schema_instruction(preamble.schema)
         if system := "\n\n".join(filter(None, (preamble.system, instruction))):
             entries.insert(0, {"role": "system", "content": self._escape(system)})
         if next_role:
-            entries.append({"role": next_role, "content": _NEXT_TEXT})
+            entries.append({"role": self._role(next_role), "content": _NEXT_TEXT})
         text = self._template.render(entries, self._escape(preamble.tools), prompt_reply)
         # A marked reply's calls are only in its tokens, so a template that rewrites it has to be given them.
         lost = {index for index, m in enumerate(messages) if m.tool_calls and m.tokens is not None}
@@ -148,15 +153,21 @@ class Prompter:
         return text
 
     def _entry(self, index: int, message: Message) -> dict[str, Any]:
-        content = self._escape(message.text)
         if message.tokens is not None and self._can_mark:
-            return {"role": message.role, "content": f"\udc82{index}\udc83{content}\udc84"}
-        entry = {"role": message.role, "content": content}
-        if message.tool_calls:
-            entry["tool_calls"] = [
-                {"type": "function", "function": self._escape(call)} for call in message.tool_calls
-            ]
+            return {"role": message.role, "content": f"\udc82{index}\udc83{self._escape(message.text)}\udc84"}
+        return self._plain_entry(message)
+
+    def _plain_entry(self, message: Message) -> dict[str, Any]:
+        content, calls = self._escape(message.text), self._escape(message.tool_calls or [])
+        entry = {"role": self._role(message.role), "content": content}
+        if calls and self._template_writes_calls:
+            entry["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        elif calls:
+            entry["content"] = "\n".join(filter(None, (content, *(call_text(**call) for call in calls))))
         return entry
+
+    def _role(self, role: str) -> str:
+        return "user" if role == "tool" and not self._template_writes_results else role
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -189,6 +189,7 @@ class Turn(Operation):
             "finish": finish,
             "tool_calls": [],
             "adjusted": [],
+            "confidence": None,
             "dropped_turns": 0,
             "usage": {
                 "prompt_tokens": progress.prompt_tokens,

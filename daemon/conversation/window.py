@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llmuxd.daemon.common.tokens import Tokens
@@ -14,6 +14,7 @@ from llmuxd.protocol.errors import Code, LlmuxdError
 _KNOWN_TEXT_DIVISOR = 8
 _TRIM_PASSES = 4  # over the whole history, to find where to cut it
 _TEMPLATE_TOKENS = 32  # more than a template puts round a message
+_SEAM_TOKENS = 4  # text may be tokenized otherwise where it is cut, and where it meets the template
 
 
 def extending_work(history: History, added_bytes: int) -> int:
@@ -45,6 +46,12 @@ class Window:
         if error := self._overflow(prompt_tokens, room, size):
             raise error
 
+    def require_preamble(self, history: History) -> None:
+        if error := self._overflow(history.system_length, 1, 0):
+            tools = history.tool_length
+            message = error.message + (f"; the tools take {tools} of them" if tools else "")
+            raise LlmuxdError(error.code, message, **error.details, tool_tokens=tools)
+
     def _overflow(self, prompt_tokens: int, room: int, size: int) -> LlmuxdError | None:
         if prompt_tokens + room > self.tokens:
             message = (
@@ -62,7 +69,8 @@ class Window:
         may_overflow = most_tokens + room > self.tokens or history.size + added_bytes > self.history_bytes
         return extending_work(history, added_bytes) + (trimming_work(history) if may_overflow else 0)
 
-    def fit(self, history: History, added: Sequence[Message], room: int) -> Fit:
+    def fit(self, history: History, added: Sequence[Message], room: int, later_room: int = 0) -> Fit:
+        """`later_room` is for a later turn's reply. It is not required, but a refusal's advice leaves it."""
         added_size = sum(message.size for message in added)
 
         def attempt(base: History, dropped: int) -> tuple[Fit, LlmuxdError | None]:
@@ -75,9 +83,9 @@ class Window:
         # A turn that is being continued, as with a tool's result, cannot lose its own beginning.
         most = len(history.turn_starts()) - (not added or added[0].role != "user")
         if self.may_drop and most > 0:
-            error = attempt(self._without(history, most), most)[1]
+            fit, error = attempt(self._without(history, most), most)
         if error:
-            raise error
+            raise self._advise(error, fit, added, max(room, later_room))
         counts = range(min(self._low_water(history), most), most + 1)
         count = counts[
             bisect.bisect_left(
@@ -85,6 +93,27 @@ class Window:
             )
         ]
         return attempt(self._without(history, count), count)[0]
+
+    def _advise(self, error: LlmuxdError, least: Fit, added: Sequence[Message], room: int) -> LlmuxdError:
+        """Adds how much would fit beside what cannot leave the window."""
+        if not added:
+            free = max(0, self.tokens - len(least.prompt))
+            message = f"{error.message}; there is room for a reply of {free} tokens"
+            return LlmuxdError(error.code, message, **error.details, free=free)
+        around = [*added[:-1], replace(added[-1], text="")]
+        try:
+            taken = len(self.prompter.prompt(least.base, around))
+        except LlmuxdError:
+            return error  # a template may refuse an empty message
+        free = max(0, self.tokens - taken - room - _SEAM_TOKENS)
+        most_bytes = max(0, self.history_bytes - least.base.size - sum(message.size for message in around))
+        head = self.prompter.leading(added[-1].text, free).encode()[:most_bytes].decode(errors="ignore")
+        message = (
+            f"{error.message}; with {room} left for a reply, there is room for {free} tokens of this text, "
+            f"or its first {len(head)} characters"
+        )
+        amounts = {"free": free, "free_chars": len(head), "free_bytes": len(head.encode())}
+        return LlmuxdError(error.code, message, **error.details, **amounts)
 
     def trimmed(self, history: History) -> History:
         """What the next turn will build on if it overflows."""

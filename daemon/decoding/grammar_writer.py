@@ -47,6 +47,13 @@ class GrammarWriter(ConstrainedWriter):
         self._spelling: list[int] = []
         self.opening = self._complete([], 0)
 
+    def _draw(self, row: int) -> int:
+        forced = self._state.forced()
+        token = super()._draw(row)
+        if not forced or len(self._vocabulary.piece(token)) > len(forced):
+            self.confidence *= self._probability(row, token)
+        return token
+
     def _accept(self, token: int) -> bool:
         if token in self._vocabulary.end_tokens:
             return self._state.can_end

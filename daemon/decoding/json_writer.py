@@ -50,6 +50,7 @@ class JsonWriter(ConstrainedWriter):
         self._num_calls = 0
         self._adjusted: list[str] = []  # for the next token's spelling
         self._has_text = False
+        self._tag_probability = 1.0  # of as much of a call's tag as the prose ends with
         self.opening = self._complete([], 0)
 
     def most_tokens(self, max_tokens: int) -> int:
@@ -61,6 +62,26 @@ class JsonWriter(ConstrainedWriter):
     def ending(self) -> Spelling:
         """A reply that is only a number ends with nothing after it."""
         return self._spellings.popleft() if self._spellings else super().ending()
+
+    def _draw(self, row: int) -> int:
+        before, is_first = self._cursor, not self._has_text
+        token = super()._draw(row)
+        if before.mode is Mode.PROSE:
+            self._weigh_prose(row, token, is_first)
+        elif before.is_choice(self._vocabulary.piece(token)):
+            self.confidence *= self._probability(row, token)
+        return token
+
+    def _weigh_prose(self, row: int, token: int, is_first: bool) -> None:
+        """There are many right ways to word an answer, so the only choice in it is whether to call."""
+        if self._cursor.mode is not Mode.PROSE:
+            self.confidence *= self._tag_probability * self._probability(row, token)
+        elif self._cursor.held:
+            self._tag_probability *= self._probability(row, token)
+        else:
+            self._tag_probability = 1.0
+            if is_first and (tag := self._tokens_for(_TAG)):
+                self.confidence *= 1 - self._probability(row, tag[0])
 
     def _accept(self, token: int) -> bool:
         cursor = self._cursor

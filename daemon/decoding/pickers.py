@@ -4,7 +4,7 @@ import collections
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmuxd.daemon.common.tokens import Tokens
 from llmuxd.daemon.decoding.structured.token_index import TokenIndex
@@ -38,6 +38,8 @@ class FreeWriter:
         self._sampling = sampling
         self._counts: collections.Counter[int] = collections.Counter()
         self._recent: collections.deque[int] = collections.deque(maxlen=_PENALTY_WINDOW)
+        self._own_logits: dict[int, float] = {}  # the model's, where the row in hand has been altered
+        self.confidence: float | None = None
         self.opening = Pick([])  # what is known of the reply before anything is computed
 
     def most_tokens(self, max_tokens: int) -> int:
@@ -56,6 +58,7 @@ class FreeWriter:
         tokens: list[int] = []
         accepted = 0
         for row in rows:
+            self._own_logits.clear()
             self._penalise(row)
             token = self._draw(row)
             if token in self._vocabulary.end_tokens:
@@ -76,9 +79,14 @@ class FreeWriter:
             return
         logits = self._sampler.logits(row)
         for token in set(self._recent) if penalty != 1.0 else ():
-            logits[token] *= 1 / penalty if logits[token] > 0 else penalty
+            self._alter(logits, token, logits[token] * (1 / penalty if logits[token] > 0 else penalty))
         for token, count in self._counts.items():
-            logits[token] -= count * sampling.frequency_penalty + sampling.presence_penalty
+            cost = count * sampling.frequency_penalty + sampling.presence_penalty
+            self._alter(logits, token, logits[token] - cost)
+
+    def _alter(self, logits: Any, token: int, value: float) -> None:
+        self._own_logits.setdefault(token, logits[token])
+        logits[token] = value
 
     def _draw(self, row: int) -> int:
         return self._sampler.draw(self._chain, row)
@@ -88,13 +96,20 @@ class FreeWriter:
 
 
 class ConstrainedWriter(FreeWriter, ABC):
-    """Draws as if there were no constraint, and among the allowed tokens only if that one is refused."""
+    """Draws as if there were no constraint, and among the allowed tokens only if that one is refused.
+
+    Its confidence is the product of the model's own probabilities for the tokens that chose between replies.
+    Text that every reply would have there says nothing about this one, whether it was drawn or jumped over.
+    """
+
+    confidence: float
 
     def __init__(
         self, sampler: Sampler, vocabulary: Vocabulary, sampling: Sampling, index: TokenIndex
     ) -> None:
         super().__init__(sampler, vocabulary, sampling)
         self._index = index
+        self.confidence = 1.0
 
     @abstractmethod
     def _accept(self, token: int) -> bool:
@@ -115,12 +130,19 @@ class ConstrainedWriter(FreeWriter, ABC):
         token = super()._draw(row)
         return token if self._accept(token) else self._replace(token, row)
 
+    def _probability(self, row: int, token: int) -> float:
+        """As the model saw it. It undoes the row's penalties and masks, so it comes after the draw."""
+        logits = self._sampler.logits(row)
+        for altered, logit in self._own_logits.items():
+            logits[altered] = logit
+        return self._sampler.probability(row, token, self._vocabulary.size)
+
     def _replace(self, token: int, row: int) -> int:
         allowed = self._allowed(_QUICK_LIST_EFFORT)
         if allowed is None:
             logits = self._sampler.logits(row)
             for _ in range(_REDRAWS):
-                logits[token] = -math.inf
+                self._alter(logits, token, -math.inf)
                 token = super()._draw(row)
                 if self._may_replace(token) and self._accept(token):
                     return token

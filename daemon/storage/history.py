@@ -17,26 +17,6 @@ def _json_size(value: object) -> int:
     return len(json.dumps(value, ensure_ascii=False, default=repr).encode()) if value else 0
 
 
-@dataclass(frozen=True)
-class Preamble:
-    """What the model is shown before any turn."""
-
-    system: str | None = None
-    tools: list[dict[str, Any]] | None = None
-    schema: dict[str, Any] | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self.system or self.tools or self.schema is not None)
-
-    @cached_property
-    def size(self) -> int:
-        return len((self.system or "").encode()) + _json_size(self.tools) + _json_size(self.schema)
-
-    @cached_property
-    def weight(self) -> int:
-        return weigh(self.system) + weigh(self.tools) + weigh(self.schema)
-
-
 @dataclass(frozen=True, slots=True)
 class Message:
     role: str
@@ -58,6 +38,33 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Preamble:
+    """What the model is shown before any turn."""
+
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    schema: dict[str, Any] | None = None
+    examples: tuple[Message, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.system or self.tools or self.examples or self.schema is not None)
+
+    @cached_property
+    def size(self) -> int:
+        examples = sum(example.size for example in self.examples)
+        return len((self.system or "").encode()) + _json_size(self.tools) + _json_size(self.schema) + examples
+
+    @cached_property
+    def weight(self) -> int:
+        examples = sum(example.weight for example in self.examples)
+        return weigh(self.system) + weigh(self.tools) + weigh(self.schema) + examples
+
+    @property
+    def work_size(self) -> int:
+        return self.size + _MESSAGE_WORK_BYTES * len(self.examples)
+
+
+@dataclass(frozen=True)
 class History:
     preamble: Preamble = field(default_factory=Preamble)
     messages: tuple[Message, ...] = ()
@@ -65,6 +72,7 @@ class History:
     prefix: Tokens = field(default_factory=make_tokens)  # the tokens that the next turn's prompt begins with
     system_length: int = 0  # how many of them belong to the preamble
     model: bytes = b""  # the fingerprint of the model whose tokens they are; empty for text alone
+    tool_length: int = 0  # how many of the preamble's tokens describe its tools
 
     @cached_property
     def size(self) -> int:
@@ -79,7 +87,7 @@ class History:
     @property
     def work_size(self) -> int:
         """For the text workers: what it takes to work out its tokens from scratch."""
-        return self.size + _MESSAGE_WORK_BYTES * len(self.messages)
+        return self.size + _MESSAGE_WORK_BYTES * (len(self.preamble.examples) + len(self.messages))
 
     def turn_starts(self) -> list[int]:
         """Where each turn begins: a turn is a user's message with all that answers it."""
@@ -87,4 +95,4 @@ class History:
 
     def to_wire(self) -> list[dict[str, Any]]:
         system = [] if self.preamble.system is None else [Message("system", self.preamble.system)]
-        return [message.to_wire() for message in (*system, *self.messages)]
+        return [message.to_wire() for message in (*system, *self.preamble.examples, *self.messages)]

@@ -5,7 +5,7 @@ import json
 import os
 import sqlite3
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +42,8 @@ CREATE TABLE messages (
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+# Made when first needed, so that a store from an earlier release opens without being written to.
+_EXAMPLES_TABLE = "CREATE TABLE IF NOT EXISTS examples (session INTEGER PRIMARY KEY, messages TEXT NOT NULL)"
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Receipt(NamedTuple):
     def cut_to(self, text: str) -> Receipt:
         """A retry must not be told to make a call that the history no longer holds."""
         cut = {"text": text, "finish": "aborted", "tool_calls": [], "adjusted": []}
-        return Receipt(self.turn_id, self.reply | cut)
+        return Receipt(self.turn_id, self.reply | cut | {"confidence": None})
 
 
 class Record(NamedTuple):
@@ -103,8 +105,27 @@ def _receipt(text: str | None) -> Receipt | None:
     if not text:
         return None
     turn_id, reply = json.loads(text)
-    # An earlier release may have stored it without this field.
-    return Receipt(turn_id, {"adjusted": []} | reply)
+    # An earlier release may have stored it without these fields.
+    return Receipt(turn_id, {"adjusted": [], "confidence": None} | reply)
+
+
+def _has_examples(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'examples'").fetchone())
+
+
+def _load_examples(db: sqlite3.Connection, session: int) -> tuple[Message, ...]:
+    query = "SELECT messages FROM examples WHERE session = ?"
+    row = _has_examples(db) and db.execute(query, (session,)).fetchone()
+    return tuple(Message(**entry) for entry in json.loads(row[0])) if row else ()
+
+
+def _save_examples(db: sqlite3.Connection, session: int, examples: Sequence[Message]) -> None:
+    if examples:
+        db.execute(_EXAMPLES_TABLE)
+        text = _to_json([example.to_wire() for example in examples])
+        db.execute("INSERT OR REPLACE INTO examples VALUES (?, ?)", (session, text))
+    elif _has_examples(db):
+        db.execute("DELETE FROM examples WHERE session = ?", (session,))
 
 
 def _size_of(path: Path) -> int:
@@ -197,7 +218,7 @@ class TranscriptStore:
             query = "SELECT number, role, text, tool_calls, tokens, model FROM messages"
             query += " WHERE session = ? ORDER BY number"
             rows = db.execute(query, (session,)).fetchall()
-            preamble = Preamble(system, _from_json(tools), _from_json(schema))
+            preamble = Preamble(system, _from_json(tools), _from_json(schema), _load_examples(db, session))
             # Another model's token ids mean nothing to this one; the text is tokenized again.
             messages = tuple(
                 self._message(role, text, calls, packed if whose == model else None)
@@ -231,6 +252,7 @@ class TranscriptStore:
                     _to_json(new.preamble.schema),
                 )
                 db.execute("INSERT OR REPLACE INTO preambles VALUES (?, ?, ?, ?)", shown)
+                _save_examples(db, record.id, new.preamble.examples)
             kept = (record.id, new.first, new.first + unchanged)
             db.execute("DELETE FROM messages WHERE session = ? AND (number < ? OR number >= ?)", kept)
             for number, message in enumerate(new.messages[unchanged:], new.first + unchanged):
@@ -260,4 +282,5 @@ class TranscriptStore:
         with self._transaction() as db:
             db.execute("DELETE FROM messages WHERE session = ?", (session,))
             db.execute("DELETE FROM preambles WHERE session = ?", (session,))
+            _save_examples(db, session, ())
             db.execute("DELETE FROM sessions WHERE id = ?", (session,))

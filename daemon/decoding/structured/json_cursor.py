@@ -97,6 +97,21 @@ class Cursor(NamedTuple):
             cursor = following
         return cursor, len(data)
 
+    def is_choice(self, piece: bytes) -> bool:
+        """Whether writing an allowed piece, or ending if it is empty, rules out some other compact text."""
+        cursor: Cursor | None = self
+        for byte in piece:
+            assert cursor
+            after = cursor.step(byte)
+            assert after
+            # Layout after a value can be a choice: a line break in place of a comma ends the object.
+            is_layout = after.is_at_gap and after.held and cursor.last in b"\0{[,"
+            has_rivals = cursor.state.can_end or cursor.state.next_bytes.bit_count() > 1
+            if Mode.NUMBER in (cursor.mode, after.mode) or (has_rivals and not is_layout):
+                return True
+            cursor = after
+        return not piece
+
     def step(self, byte: int) -> Cursor | None:
         state, mode, held, last, nesting = self
         text = bytes((byte,))

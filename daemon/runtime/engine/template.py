@@ -74,6 +74,11 @@ class ChatTemplate:
         self._takes_repeats = self._shows("probe", [user, _entry("user", "probe")])
         tool = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
         self.takes_tools = self._shows("probe", [user], [tool]) and "<tool_call>" in source
+        call = _entry("assistant", "") | {
+            "tool_calls": [{"type": "function", "function": {"name": "probe", "arguments": {}}}]
+        }
+        self.shows_calls = self._shows("probe", [user, call])
+        self.shows_results = self._shows("found", [user, call, _entry("tool", "found")])
 
     def _render_probe(self, extra: dict[str, None]) -> str:
         return self._template.render(messages=[_entry("user", "probe")], add_generation_prompt=True, **extra)

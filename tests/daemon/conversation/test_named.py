@@ -21,7 +21,10 @@ def test_opening_a_name_again_resumes_it_and_changes_only_what_is_given(wire):
     wire.chat(session, "hi")
     history = wire.history(session)
     for given in ({}, {"system": "rules"}, {"window": 200}, {"on_mismatch": "reset"}):
-        assert wire.call("session.open", name="notes", **given) == {"session": session, "resumed": True}
+        assert (
+            wire.call("session.open", name="notes", **given).items()
+            >= {"session": session, "resumed": True}.items()
+        )
     assert wire.history(session) == history
     assert wire.info(session).items() >= {"window": 200, "priority": "background"}.items()
 
@@ -120,7 +123,9 @@ def test_everything_acknowledged_survives_a_kill(connect):
     assert [entry["session"] for entry in wire.call("session.list")["sessions"]] == list(histories)
     assert wire.chat(trimmed, "retried", turn_id=5) == reply
     assert {session: wire.history(session) for session in histories} == histories
-    assert wire.call("session.open", name="trimmed\0") == {"session": trimmed, "resumed": True}
+    assert (
+        wire.call("session.open", name="trimmed\0").items() >= {"session": trimmed, "resumed": True}.items()
+    )
     assert wire.info(trimmed).items() >= {"window": 200, "priority": "interactive"}.items()
     assert wire.open(name="reset", **PREAMBLE) == reset
     assert wire.open() > unnamed

@@ -46,7 +46,7 @@ def assert_only_named_sessions_fail(wire, cause):
 def test_a_version_1_directory_opens(connect, state_dir):
     _, wire = connect(state_dir=state_dir)
     kitchen = wire.call("session.open", name="kitchen", system="You run the kitchen.")
-    assert kitchen == {"session": 1, "resumed": True}
+    assert (kitchen["session"], kitchen["resumed"]) == (1, True)
     assert wire.history(1) == [
         ("system", "You run the kitchen."),
         ("user", "Oven 温度?"),
@@ -55,7 +55,8 @@ def test_a_version_1_directory_opens(connect, state_dir):
         ("assistant", "Ten minutes."),
     ]
     assert wire.info(1).items() >= {"window": 300, "priority": "interactive"}.items()
-    assert wire.chat(1, "Timer?", turn_id="turn-3")["text"] == "Ten minutes."
+    repeated = wire.chat(1, "Timer?", turn_id="turn-3")
+    assert (repeated["text"], repeated["confidence"]) == ("Ten minutes.", None)
     weather = wire.open(name="weather", tools=[STORED_TOOL])
     _, call, result = wire.call("session.history", session=weather)["messages"]
     assert call["tool_calls"][0] == {"name": "get_weather", "arguments": {"city": "Oslo"}}
@@ -63,6 +64,14 @@ def test_a_version_1_directory_opens(connect, state_dir):
     assert wire.chat(weather, None)["finish"]
     assert wire.chat(wire.open(name="switch"), "On?")["text"] in ("true", "false")
     assert wire.open() > 10**9
+
+
+def test_a_version_1_directory_takes_examples(connect, state_dir):
+    daemon, wire = connect(state_dir=state_dir)
+    examples = [{"role": "user", "text": "Grill?"}, {"role": "assistant", "text": "Off."}]
+    before = wire.history(wire.open(name="kitchen"))
+    wire.open(name="kitchen", examples=examples, on_mismatch="keep_history")
+    assert restart(daemon).history(1) == [before[0], ("user", "Grill?"), ("assistant", "Off."), *before[1:]]
 
 
 @pytest.mark.parametrize("journal", ["DELETE", "WAL"])

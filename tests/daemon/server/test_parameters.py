@@ -50,6 +50,8 @@ BAD = {
         "system": NOT_TEXT,
         "name": [*NOT_TEXT, "", "n" * 257],
         "tools": ["tool", {}, [1]],
+        "examples": ["hi", ["hi"], [{"role": "user"}], [{"role": "system", "text": "hi"}]],
+        "adapter": [*NOT_TEXT, ""],
         "json_schema": BAD_TURN["json_schema"],
         "priority": BAD_TURN["priority"],
         "window": [*NOT_INTEGER, 0, CONTEXT + 1],
@@ -58,7 +60,15 @@ BAD = {
         "on_mismatch": ["ignore", 1],
     },
     "session.chat": BAD_TURN | {"text": NOT_TEXT, "turn_id": [True, 1.5, "", [1]]},
-    "session.append": {"role": ["system", "User", 1], "text": NOT_TEXT},
+    "session.append": {
+        "role": ["system", "User", 1],
+        "text": NOT_TEXT,
+        "tool_calls": [
+            "ring",
+            [{"name": "ring"}],
+            [{"name": "ring", "arguments": {}}],
+        ],  # the last is a user's
+    },
     "session.choose": BAD_DELIVERY
     | {"text": NOT_TEXT, "options": ["ab", ["a"], ["a", ""], ["a", 1], [str(n) for n in range(65)]]},
     "session.abort": {"stream": NOT_INTEGER, "keep_chars": [*NOT_INTEGER, -1], "keep_bytes": [1.5, -1]},
