@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 
 from llmuxd.board.headroom import Headroom
 from llmuxd.daemon.common.events import EventLog
@@ -35,8 +36,15 @@ _OWN_PRESSURE_SECONDS = 30.0
 
 class Residency:
     def __init__(
-        self, models: Models, loader: ModelLoader, shared: Shared, headroom: Headroom, events: EventLog
+        self,
+        models: Models,
+        loader: ModelLoader,
+        shared: Shared,
+        headroom: Headroom,
+        events: EventLog,
+        on_sleep: Callable[[], object],
     ) -> None:
+        self._on_sleep = on_sleep
         self._models = models
         self._loader = loader
         self._demand = shared.demand
@@ -130,6 +138,7 @@ class Residency:
             self._events.add("woke")
         elif cause and not (is_awake or self._cause):
             self._cause, self._sleeps = cause, self._sleeps + 1
+            self._on_sleep()
             unmap_engine_code()
             self._events.add("slept", cause == "memory", cause=cause)
             if cause == "memory":
