@@ -50,6 +50,7 @@ from llmuxd.daemon.runtime.shared import Shared
 from llmuxd.daemon.server.connection import Connection
 from llmuxd.daemon.server.dispatch import Dispatcher
 from llmuxd.daemon.server.methods import handlers
+from llmuxd.daemon.server.retrieval_methods import RetrievalMethods, retrieval_signatures
 from llmuxd.daemon.server.server import Server, app_connections
 from llmuxd.daemon.server.signatures import signatures
 from llmuxd.daemon.storage.opening import Storage
@@ -93,9 +94,9 @@ class Service:
         )
         headroom = Headroom()
         loader = ModelLoader(models, shared, kv_store, headroom, events)
-        self._residency = residency = Residency(models, loader, shared, headroom, events)
-
         budget = BufferBudget(limits.buffer_bytes)
+        self._residency = residency = Residency(models, loader, shared, headroom, events, budget.drop_cache)
+
         turns = TurnQueue(driver, budget, stats, limits.queued_turns, pools.take_snapshot)
         self._services = services = self._build_services(shared, storage, turns, budget, stats)
 
@@ -116,8 +117,11 @@ class Service:
             events,
             self._uptime,
         )
+        retrieval = RetrievalMethods(services, storage, budget, shared.text_workers)
+        methods = signatures(limits)
+        methods |= retrieval_signatures(limits, methods["generate"])
         self._dispatcher = Dispatcher(
-            signatures(limits), handlers(services, reports), registry, turns, events
+            methods, handlers(services, reports) | retrieval.handlers(), registry, turns, events
         )
         places = self._shares(app_connections(limits), "connections_per_client")
         self._server = Server(

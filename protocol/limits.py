@@ -25,6 +25,10 @@ class Limits:
     kv_disk_bytes: int = 2 * GIB
     kv_write_burst_bytes: int = 2 * GIB
     kv_write_daily_bytes: int = GIB
+    collections: int = 128
+    collection_items: int = 20_000
+    collection_text_bytes: int = 16 * KIB
+    collection_disk_bytes: int = 128 * MIB
 
     @property
     def stored_names(self) -> int:

@@ -1,9 +1,13 @@
-"""One bound on all buffered input, output, waiting turns and loaded histories."""
+"""One bound on all buffered input, output, waiting turns, loaded histories and what is cached beside them."""
 
+from collections.abc import Callable
 from enum import Enum
 
 from llmuxd.daemon.common.origin import Client
-from llmuxd.daemon.memory.shares import Charge, Shares
+from llmuxd.daemon.memory.shares import Charge, Scope, Shares
+
+_CACHE_PART = 0.4
+_DAEMON = Client(-1, -1)
 
 
 class Use(Enum):
@@ -23,6 +27,9 @@ class BufferBudget:
         self.limit = limit
         self._whole = Shares(limit)
         self._by_use = {use: Shares(int(limit * use.value)) for use in Use}
+        self.cache_limit = int(limit * _CACHE_PART)
+        self._cache = Charge((self._whole,), _DAEMON)
+        self._on_drop: Callable[[], None] | None = None
 
     @property
     def used(self) -> int:
@@ -36,4 +43,35 @@ class BufferBudget:
         return self._by_use[use].held(client)
 
     def charge(self, use: Use, client: Client, interactive: bool = False) -> Charge:
-        return Charge((self._by_use[use], self._whole), client, interactive)
+        charge = _Displacing((self._by_use[use], self._whole), client, interactive)
+        charge.budget = self
+        return charge
+
+    def try_cache(self, size: int, on_drop: Callable[[], None]) -> bool:
+        """Borrows unused room, `size` in all, for what can be made again. `on_drop` must free it all."""
+        if size > self._cache.size and (
+            size > self.cache_limit or (self.used - self._cache.size + size) * 4 > self.limit * 3
+        ):
+            return False
+        self._cache.resize(size)
+        self._on_drop = on_drop
+        return True
+
+    def drop_cache(self) -> bool:
+        """False if nothing was cached."""
+        if not (self._cache.size and self._on_drop):
+            return False
+        self._cache.resize(0)
+        self._on_drop()
+        return True
+
+
+class _Displacing(Charge):
+    """A client's charge, which is never refused for the sake of the cache."""
+
+    __slots__ = ("budget",)
+    budget: BufferBudget
+
+    def full_scope(self, size: int) -> Scope | None:
+        scope = super().full_scope(size)
+        return super().full_scope(size) if scope and self.budget.drop_cache() else scope

@@ -29,7 +29,7 @@ _HANG_UP_CHECK_SECONDS = 0.02
 _PEER_CREDENTIALS = struct.Struct("iII")
 # Their answers can be large and can be asked for again, so they are refused when there is no room for them.
 # The value is how far one may overdraw the buffers, since an operator has to look when they are full.
-_OVERDRAFTS = dict.fromkeys(("session.history", "tokenize"), 0) | dict.fromkeys(
+_OVERDRAFTS = dict.fromkeys(("session.history", "tokenize", "embed", "collection.search"), 0) | dict.fromkeys(
     ("session.list", "metrics", "diagnostics"), 512 * KIB
 )
 
