@@ -7,6 +7,7 @@ from dataclasses import replace
 from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import PRIORITIES
 from llmuxd.daemon.common.tokens import Tokens, common_prefix
+from llmuxd.daemon.conversation.adapted import tuned_model, with_tuned
 from llmuxd.daemon.conversation.chat_model import ChatModel
 from llmuxd.daemon.conversation.choice import BranchPoint
 from llmuxd.daemon.conversation.generation import Prompt, ReplyOptions
@@ -134,14 +135,26 @@ class Chat:
         messages = messages_of(params, "messages")
         system = messages.pop(0).text if messages and messages[0].role == "system" else None
         history = History(Preamble(system, tools_of(params)), tuple(messages))
-        options = reply_options(params, history.preamble)
+        # Checked at once, unless the tools may be an adapter's.
+        options = None if "adapter" in params else reply_options(params, history.preamble)
         return self._services.turns.start(
             caller, _delivery(params, "normal"), lambda turn: self._generate(turn, params, history, options)
         )
 
-    async def _generate(self, turn: Turn, params: Params, history: History, options: ReplyOptions) -> Result:
+    async def _generate(
+        self, turn: Turn, params: Params, history: History, options: ReplyOptions | None
+    ) -> Result:
         self._services.turns.hold(turn.charge, MESSAGE_BYTES * len(history.messages))
-        model = await self._services.chat_models.get(params.get("model"), turn.origin, Need.TURN)
+        models, name, adapter = self._services.models, params.get("model"), None
+        if options is None:
+            adapter = await models.adapters.get(params["adapter"], turn.origin)
+            name = name or tuned_model(adapter, models.catalog)
+            if "messages" in params:
+                given = {"system": history.preamble.system, "tools": params.get("tools")}
+                left = [part for part, value in given.items() if value is None]
+                history = replace(history, preamble=with_tuned(history.preamble, adapter, left))
+            options = reply_options(params, history.preamble)
+        model = (await self._services.chat_models.get(name, turn.origin, Need.TURN)).adapted(adapter)
         window, prompt_bytes = model.window(Settings()), len(params.get("prompt", "").encode())
         model.require_tools(history.preamble)
         window.require(0, 0, history.size + prompt_bytes)
@@ -157,7 +170,7 @@ class Chat:
 
         size = model.generator.work_size(options, history.work_size + prompt_bytes)
         tokens, writer, grammar_bytes = await model.run(turn.origin, size, prepare, need=Need.TURN)
-        prompt = Prompt(model.runtime, tokens, window.tokens)
+        prompt = Prompt(model.runtime, model.adapter, tokens, window.tokens)
         self._hold(turn, prompt, options.max_tokens, grammar_bytes)
         written = await model.generator.write(turn, prompt, options, writer)
         turn.move(TurnState.COMPLETING)
@@ -215,7 +228,9 @@ class Chat:
         history_length = common_prefix(fit.base.prefix, fit.prompt)
         system_length = min(fit.base.system_length, history_length)
         window = model.window(session.settings).tokens
-        return Prompt(model.runtime, fit.prompt, window, session.owner, system_length, history_length)
+        return Prompt(
+            model.runtime, model.adapter, fit.prompt, window, session.owner, system_length, history_length
+        )
 
 
 def _delivery(params: Params, priority: str) -> Delivery:

@@ -112,7 +112,7 @@ def _job(turn: Turn, prompt: Prompt, walk: list[BranchPoint], scorer: BranchScor
     length, paths = len(prompt.tokens), [point.path for point in walk]
     forks = ((common_prefix(last, path), path) for last, path in itertools.pairwise(paths))
     return Job(
-        prompt.runtime.cache_key(turn.caller.uid),
+        prompt.runtime.cache_key(turn.caller.uid, prompt.adapter),
         turn.caller.pid,
         turn.delivery.rank,
         prompt.tokens + paths[0],
@@ -124,4 +124,5 @@ def _job(turn: Turn, prompt: Prompt, walk: list[BranchPoint], scorer: BranchScor
         after=root,
         scratch=root is not None,
         branches=deque((length + shared, path[shared:]) for shared, path in forks),
+        adapter=prompt.adapter,
     )

@@ -65,7 +65,7 @@ class Edits:
         origin = self._services.registry.origin(caller, params)
 
         async def work() -> Result:
-            model = await self._services.chat_models.get(session.settings.model, origin)
+            model = await self._services.chat_models.get_for(session.settings, origin)
             preamble = (await self._histories.load(session, origin, model)).preamble
             self._services.read_ahead.cancel(session)
             blank = await model.run(origin, preamble.work_size, model.prompter.start, preamble)

@@ -19,6 +19,7 @@ from llmuxd.daemon.decoding.structured.key_order import KeyOrder
 from llmuxd.daemon.decoding.structured.matcher import Grammar
 from llmuxd.daemon.decoding.structured.token_index import TokenIndex
 from llmuxd.daemon.decoding.structured.tool_calls import MAX_CALLS, OPEN_TAG, parse_calls
+from llmuxd.daemon.runtime.adapters import Adapter
 from llmuxd.daemon.runtime.engine.sampler import Sampler, Sampling
 from llmuxd.daemon.runtime.engine.vocabulary import Vocabulary
 from llmuxd.daemon.runtime.kv.owners import Owner
@@ -50,6 +51,7 @@ class ReplyOptions:
 
 class Prompt(NamedTuple):
     runtime: ModelRuntime
+    adapter: Adapter | None
     tokens: Tokens
     window: int
     owner: Owner | None = None
@@ -131,7 +133,7 @@ class Generator:
         room = min(writer.most_tokens(options.max_tokens), prompt.window - length)
         opening = writer.opening
         job = Job(
-            prompt.runtime.cache_key(turn.caller.uid),
+            prompt.runtime.cache_key(turn.caller.uid, prompt.adapter),
             turn.caller.pid,
             turn.delivery.rank,
             prompt.tokens + make_tokens(opening.tokens[:room]),
@@ -142,6 +144,7 @@ class Generator:
             system_length=prompt.system_length,
             likely=opening.likely,
             watched=turn.delivery.is_streamed or bool(options.stops),
+            adapter=prompt.adapter,
         )
         text = ReplyText(options.stops, OPEN_TAG if options.tools else None, options.has_prose)
         listener = _ReplyListener(turn, job, text, writer, options.max_tokens, self._token_gap)

@@ -62,7 +62,7 @@ class HistoryStore:
         self, session: Session, origin: Origin, model: ChatModel, need: Need = Need.TOKENIZER
     ) -> History:
         """The history in `model`'s tokens."""
-        fingerprint = model.runtime.blueprint.fingerprint
+        fingerprint = model.prompter.fingerprint
         text, receipt = await self.read(session, origin, fingerprint)
         if text.model == fingerprint:
             return text
@@ -131,7 +131,7 @@ class HistoryStore:
             self._save_kv_when_quiet(session)
         self._adopt(session, history, receipt, latest, settings)
         if history.messages:
-            model.runtime.follow(session.owner, session.uid, history.prefix)
+            model.runtime.follow(session.owner, session.uid, history.prefix, model.adapter)
         elif old and old.messages:
             self._models.forget_kv(session.owner)
 

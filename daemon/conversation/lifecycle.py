@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 
 from llmuxd.daemon.common.errors import invalid
 from llmuxd.daemon.common.origin import Origin
+from llmuxd.daemon.conversation.adapted import left_to_adapter, tuned_model, with_tuned
 from llmuxd.daemon.conversation.chat_model import ChatModel
 from llmuxd.daemon.conversation.generation import ReplyOptions
 from llmuxd.daemon.conversation.messages import messages_of
@@ -22,19 +23,19 @@ _SETTINGS = [setting.name for setting in fields(Settings)]
 _PREAMBLE_PARTS = {"system": "system", "tools": "tools", "json_schema": "schema", "examples": "examples"}
 
 
-def _mismatch(params: Params, given: Preamble, stored: History, model: ChatModel) -> dict[str, str]:
+def _mismatch(params: Params, given: Preamble, stored: Preamble, model: ChatModel) -> dict[str, str]:
     """The parts of the stored preamble that cannot stay as they are, by their names on the wire."""
     differing = {
         wire: name
         for wire, name in _PREAMBLE_PARTS.items()
-        if wire in params and getattr(given, name) != getattr(stored.preamble, name)
+        if wire in params and getattr(given, name) != getattr(stored, name)
     }
-    return differing | ({"tools": "tools"} if model.lacks_tools(stored.preamble) else {})
+    return differing | ({"tools": "tools"} if model.lacks_tools(stored) else {})
 
 
 def _require_usable(model: ChatModel, params: Params, given: Preamble) -> None:
     model.require_tools(given)
-    if (asked := params.get("window", 0)) > (limit := model.runtime.blueprint.window):
+    if (asked := params.get("window", 0)) > (limit := model.context):
         raise invalid("window", f"must be at most {limit}", asked=asked, limit=limit)
 
 
@@ -59,7 +60,10 @@ class Lifecycle:
         file = self._services.models.find(params.get("model", known.settings.model if known else None))
         if "model" in changes:
             changes["model"] = file.name
-        if ready := self._services.chat_models.ready(self._services.models.of_file(file)):
+        # What an adapter's name means takes a read of its file to tell.
+        is_adapted = "adapter" in params or (known and known.settings.adapter)
+        ready = None if is_adapted else self._services.chat_models.ready(self._services.models.of_file(file))
+        if ready:
             _require_usable(ready, params, preamble)
         if known:
             history, settings = known.settled_history, replace(known.settings, **changes)
@@ -67,7 +71,7 @@ class Lifecycle:
                 ready
                 and history
                 and settings == known.settings
-                and not _mismatch(params, preamble, history, ready)
+                and not _mismatch(params, preamble, history.preamble, ready)
             ):
                 return self._opened(known, origin, resumed=True)
             return self._services.in_order(
@@ -76,20 +80,23 @@ class Lifecycle:
         session = self._registry.create(caller, name, Settings(**changes))
         is_plain = preamble == Preamble(preamble.system)
         if ready and is_plain and name is None and "window" not in changes:
-            blank = self._blanks.get((caller.uid, ready.runtime.blueprint.fingerprint, preamble.system))
+            blank = self._blanks.get((caller.uid, ready.prompter.fingerprint, preamble.system))
             if blank and session.try_charge(origin, blank.weight):
                 session.adopt(blank, None, None, session.settings)
                 return self._opened(session, origin, resumed=False)
 
         async def create() -> Result:
-            model = await self._services.chat_models.get(session.settings.model, origin)
-            _require_usable(model, params, preamble)
-            history = await self._start(origin, model, preamble, History(), session.settings)
-            if is_plain and history.weight <= BLANK_HISTORY_BYTES:
+            model, settings = await self._choose_model(origin, params, preamble, Settings(), changes)
+            left = left_to_adapter(params, Settings(), Preamble())
+            settings = replace(settings, from_adapter=left) if model.adapter else settings
+            history = await self._start(
+                origin, model, with_tuned(preamble, model.adapter, left), History(), settings
+            )
+            if is_plain and not is_adapted and history.weight <= BLANK_HISTORY_BYTES:
                 if len(self._blanks) >= BLANK_HISTORIES:
                     del self._blanks[next(iter(self._blanks))]
                 self._blanks[caller.uid, history.model, preamble.system] = history
-            await self._establish(session, origin, model, history)
+            await self._establish(session, origin, model, history, settings)
             return self._opened(session, origin, resumed=False)
 
         return Operation(lambda: self._or_remove(session, create), session)
@@ -98,6 +105,19 @@ class Lifecycle:
         await asyncio.wait([closing.task])
         opened = self.open(caller, params)
         return await opened.result() if isinstance(opened, Operation) else opened
+
+    async def _choose_model(
+        self, origin: Origin, params: Params, given: Preamble, before: Settings, changes: Params
+    ) -> tuple[ChatModel, Settings]:
+        settings, models = replace(before, **changes), self._services.models
+        if "adapter" in params:
+            adapter = await models.adapters.get(params["adapter"], origin)
+            settings = replace(settings, adapter=adapter.name)
+            if "model" not in params and adapter.name != before.adapter:
+                settings = replace(settings, model=tuned_model(adapter, models.catalog) or before.model)
+        model = await self._services.chat_models.get_for(settings, origin)
+        _require_usable(model, params, given)
+        return model, settings
 
     async def _start(
         self, origin: Origin, model: ChatModel, preamble: Preamble, kept: History, settings: Settings
@@ -119,9 +139,11 @@ class Lifecycle:
         window.require_preamble(history)
         return history
 
-    async def _establish(self, session: Session, origin: Origin, model: ChatModel, history: History) -> None:
+    async def _establish(
+        self, session: Session, origin: Origin, model: ChatModel, history: History, settings: Settings
+    ) -> None:
         self._histories.make_room(session, origin, history.weight)
-        await self._histories.commit(session, origin, model, history)
+        await self._histories.commit(session, origin, model, history, settings=settings)
 
     async def _or_remove(self, session: Session, create: Callable[[], Awaitable[Result]]) -> Result:
         try:
@@ -140,21 +162,23 @@ class Lifecycle:
     async def _resume(
         self, session: Session, origin: Origin, params: Params, given: Preamble, changes: Params
     ) -> Result:
-        settings = replace(session.settings, **changes)
-        model = await self._services.chat_models.get(settings.model, origin)
-        _require_usable(model, params, given)
+        model, settings = await self._choose_model(origin, params, given, session.settings, changes)
         old = history = await self._histories.load(session, origin, model)
-        if differing := _mismatch(params, given, old, model):
-            policy = params.get("on_mismatch", "error")
-            if policy == "error":
-                model.require_stored_tools(session.id, old)
-                problem = "differs from the stored session's; set on_mismatch to reset or keep_history"
-                raise invalid(next(iter(differing)), problem, session=session.id)
-            preamble = replace(old.preamble, **{name: getattr(given, name) for name in differing.values()})
-            kept = old if policy == "keep_history" else History()
+        left = left_to_adapter(params, session.settings, old.preamble)
+        settings = replace(settings, from_adapter=left) if model.adapter else settings
+        # What the app left to the adapter follows it when it is tuned again or swapped, and is no mismatch.
+        stored = with_tuned(old.preamble, model.adapter, left)
+        differing, policy = _mismatch(params, given, stored, model), params.get("on_mismatch", "error")
+        if differing and policy == "error":
+            model.require_stored_tools(session.id, stored)
+            problem = "differs from the stored session's; set on_mismatch to reset or keep_history"
+            raise invalid(next(iter(differing)), problem, session=session.id)
+        if differing or stored != old.preamble:
+            preamble = replace(stored, **{name: getattr(given, name) for name in differing.values()})
+            kept = History() if differing and policy == "reset" else old
             history = await self._start(origin, model, preamble, kept, settings)
             self._histories.make_room(session, origin, history.weight)
-        elif changes.keys() & {"window", "model"}:
+        elif changes.keys() & {"window", "model", "adapter"}:
             model.window(settings).require_preamble(history)
         if history is not old or settings != session.settings:
             receipt = session.receipt if history.messages else None
@@ -178,13 +202,13 @@ class Lifecycle:
         name, origin = params.get("name"), self._registry.origin(caller, params)
 
         async def copy(model: ChatModel, history: History) -> Result:
-            model.require_stored_tools(source.id, history)
+            model.require_stored_tools(source.id, history.preamble)
             if name is not None and (taken := self._registry.named(caller.uid, name)):
                 raise invalid("name", "belongs to an open session", session=taken.id)
             fork = self._registry.create(caller, name, source.settings)
 
             async def create() -> Result:
-                await self._establish(fork, origin, model, history)
+                await self._establish(fork, origin, model, history, fork.settings)
                 self._histories.share_stored_kv(source, fork)
                 return {"session": fork.id}
 
@@ -194,7 +218,7 @@ class Lifecycle:
         async def load_then_copy() -> Result:
             return await copy(*await self._services.load(source, origin))
 
-        model = self._services.chat_models.ready(self._services.models.named(source.settings.model))
+        model = self._services.chat_models.ready_for(source.settings)
         if model and (settled := source.settled_history):
             return Operation(lambda: copy(model, settled))
         return self._services.in_order(source, load_then_copy)

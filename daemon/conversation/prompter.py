@@ -1,7 +1,8 @@
 """Turns conversations into tokens through the chat template. Runs on the text workers."""
 
+import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,7 +40,9 @@ def _intact_replies(text: str, messages: Sequence[Message]) -> list[re.Match[str
 
 class Prompter:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, model: bytes = b"") -> None:
-        self._model = model
+        self.fingerprint = model  # of all that decides a history's tokens, and what the engine makes of them
+        self._known_tools: Collection[str] = ()
+        self._shows_schema = True
         self._template = template
         self._vocabulary = vocabulary
         self._template_writes_calls = template.takes_tools or template.shows_calls
@@ -49,24 +52,37 @@ class Prompter:
         self._can_mark = self._passes(self._marks_change_nothing)
         self._can_splice = self._passes(self._splices_like_a_full_render)
 
+    def adapted(self, digest: bytes, known_tools: Collection[str], shows_schema: bool) -> Prompter:
+        """For an adapter, which is not told what it was tuned to know."""
+        adapted = copy.copy(self)
+        adapted.fingerprint += digest
+        adapted._known_tools, adapted._shows_schema = known_tools, shows_schema
+        # It was tuned on `call_text`, whatever other format the template has.
+        if known_tools and not self._template.takes_tools:
+            adapted._template_writes_calls = False
+        return adapted
+
+    def shown_tools(self, preamble: Preamble) -> list[dict[str, Any]]:
+        return [tool for tool in preamble.tools or () if tool["function"]["name"] not in self._known_tools]
+
     def start(self, preamble: Preamble, messages: Sequence[Message] = (), first: int = 0) -> History:
         """A history with its tokens worked out from scratch."""
         blank = self._prefix(preamble, ())
         prefix = self._prefix(preamble, messages) if messages else blank
-        bare = self._prefix(replace(preamble, tools=None), ()) if preamble.tools else blank
+        bare = self._prefix(replace(preamble, tools=None), ()) if self.shown_tools(preamble) else blank
         return History(
             preamble,
             tuple(messages),
             first,
             prefix,
             common_prefix(blank, prefix) if preamble else 0,
-            self._model,
+            self.fingerprint,
             max(0, len(blank) - len(bare)),
         )
 
     def extend(self, history: History, added: Sequence[Message]) -> History:
         prefix = self._splice(history, added, self._prefix)
-        return replace(history, messages=(*history.messages, *added), prefix=prefix, model=self._model)
+        return replace(history, messages=(*history.messages, *added), prefix=prefix, model=self.fingerprint)
 
     def leading(self, text: str, num_tokens: int) -> str:
         """As much of a client's text as takes so many tokens."""
@@ -139,12 +155,13 @@ class Prompter:
     ) -> str:
         entries = [self._entry(index, message) for index, message in enumerate(messages)]
         entries[:0] = map(self._plain_entry, preamble.examples)
-        instruction = None if preamble.schema is None else schema_instruction(preamble.schema)
+        schema = preamble.schema if self._shows_schema else None
+        instruction = None if schema is None else schema_instruction(schema)
         if system := "\n\n".join(filter(None, (preamble.system, instruction))):
             entries.insert(0, {"role": "system", "content": self._escape(system)})
         if next_role:
             entries.append({"role": self._role(next_role), "content": _NEXT_TEXT})
-        text = self._template.render(entries, self._escape(preamble.tools), prompt_reply)
+        text = self._template.render(entries, self._escape(self.shown_tools(preamble)), prompt_reply)
         # A marked reply's calls are only in its tokens, so a template that rewrites it has to be given them.
         lost = {index for index, m in enumerate(messages) if m.tool_calls and m.tokens is not None}
         if lost and self._can_mark and (lost := lost - {int(r[1]) for r in _intact_replies(text, messages)}):

@@ -9,7 +9,6 @@ from llmuxd.daemon.conversation.session import Session
 from llmuxd.daemon.conversation.window import trimming_work
 from llmuxd.daemon.memory.buffers import BufferBudget, Use
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime
-from llmuxd.daemon.runtime.models import Models
 from llmuxd.daemon.runtime.scheduler.job import Job, Listener
 from llmuxd.protocol.errors import LlmuxdError
 
@@ -28,8 +27,7 @@ class _Done(Listener):
 class ReadAhead:
     """It holds no history but the session's own, and whoever unloads that cancels it. It loads no model."""
 
-    def __init__(self, models: Models, chat_models: ChatModels, budget: BufferBudget) -> None:
-        self._models = models
+    def __init__(self, chat_models: ChatModels, budget: BufferBudget) -> None:
         self._chat_models = chat_models
         self._budget = budget
         self._stopped = False
@@ -61,8 +59,8 @@ class ReadAhead:
             runtime.cancel(job, interrupt=False)
 
     async def _read(self, session: Session, client: Client, top_up: bool, next_turn_tokens: int) -> None:
-        history, model = session.history, self._chat_models.ready(self._models.named(session.settings.model))
-        if not (history and model and history.model == model.runtime.blueprint.fingerprint):
+        history, model = session.history, self._chat_models.ready_for(session.settings)
+        if not (history and model and history.model == model.prompter.fingerprint):
             del self._plans[session]
             return
         runtime, window = model.runtime, model.window(session.settings)
@@ -73,7 +71,7 @@ class ReadAhead:
             if not (0 < len(tokens) < window.tokens and runtime.pool_tokens):
                 return
             job = Job(
-                runtime.cache_key(session.uid),
+                runtime.cache_key(session.uid, model.adapter),
                 client.pid,
                 origin.rank,
                 tokens,
@@ -84,6 +82,7 @@ class ReadAhead:
                 keeps=is_history,
                 top_up=top_up and is_history,
                 system_length=history.system_length,
+                adapter=model.adapter,
             )
             self._jobs[session] = runtime, job
             runtime.submit(job)

@@ -32,9 +32,9 @@ class Services:
         self, session: Session, origin: Origin, need: Need = Need.TOKENIZER
     ) -> tuple[ChatModel, History]:
         """A session's model and history, for anything that builds on them."""
-        model = await self.chat_models.get(session.settings.model, origin, need)
+        model = await self.chat_models.get_for(session.settings, origin, need)
         history = await self.histories.load(session, origin, model, need)
-        model.require_stored_tools(session.id, history)
+        model.require_stored_tools(session.id, history.preamble)
         return model, history
 
     def in_order(self, session: Session, work: Callable[[], Awaitable[Result]]) -> Operation:

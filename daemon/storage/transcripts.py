@@ -53,6 +53,8 @@ class Settings:
     idle_timeout_ms: int | None = None
     on_overflow: str = "drop_oldest"
     model: str | None = None  # None follows the default
+    adapter: str | None = None
+    from_adapter: list[str] | None = None  # the parts of its preamble that follow the adapter's
 
 
 class Receipt(NamedTuple):
@@ -97,8 +99,8 @@ def _settings(text: str) -> Settings:
 
 
 def _settings_text(settings: Settings) -> str:
-    # A release from before `model` drops all settings that hold a key it does not know.
-    return json.dumps({key: value for key, value in asdict(settings).items() if value or key != "model"})
+    # An earlier release drops all settings that hold a key it does not know.
+    return json.dumps({key: value for key, value in asdict(settings).items() if value is not None})
 
 
 def _receipt(text: str | None) -> Receipt | None:
