@@ -151,7 +151,7 @@ class Service:
             limits.history_bytes,
             self._config.jump_forward,
         )
-        read_ahead = ReadAhead(models, chat_models, budget)
+        read_ahead = ReadAhead(chat_models, budget)
         histories = HistoryStore(storage.transcripts, self._kv_store, models, turns, budget, read_ahead)
         places = Places(self._shares(limits.sessions, "sessions_per_client"), limits.stored_names)
         registry = Registry(storage.ids, places, budget, histories, self._events)

@@ -141,6 +141,7 @@ class SessionInfo(TypedDict):
     uid: int
     pid: int | None
     model: str
+    adapter: str | None
     priority: str
     has_schema: bool | None  # None for a named session whose history is not loaded
     state: str

@@ -35,6 +35,8 @@ class SessionReports:
                 session.state is TurnState.RUNNING or runtime.cache.holds(session.owner, session.token_count)
             )
         )
+        adapter = models.adapters.named(settings.adapter) if settings.adapter else None
+        context = runtime.blueprint.window_beside(adapter.size if adapter else 0) if runtime else 0
         is_stored = self._services.histories.has_stored_kv(session)
         return {
             "session": session.id,
@@ -42,13 +44,12 @@ class SessionReports:
             "uid": session.uid,
             "pid": session.opener_pid,
             "model": settings.model or models.default.name,
+            "adapter": settings.adapter,
             "priority": settings.priority,
             "has_schema": session.history.preamble.schema is not None if session.history else None,
             "state": session.state.value,
             "tokens": session.token_count,
-            "window": min(
-                filter(None, (settings.window, runtime.blueprint.window if runtime else 0)), default=0
-            ),
+            "window": min(filter(None, (settings.window, context)), default=0),
             "residence": "memory" if is_resident else "disk" if is_stored else "none",
             "idle_ms": 0
             if session.operations
