@@ -9,8 +9,10 @@ from llmuxd.protocol.limits import MIB
 from llmuxd.tools.ctl.exit_codes import Exit, bad_input
 from llmuxd.tools.ctl.extras import missing_extra
 from llmuxd.tools.ctl.output import note, print_json
+from llmuxd.tools.ctl.turns import utf8
 from llmuxd.tools.evaluation.example_file import read_examples
 from llmuxd.tools.evaluation.task import Task
+from llmuxd.tools.evaluation.view import score_name
 from llmuxd.tools.tune.plan import USUAL_SYSTEM, Plan
 from llmuxd.tools.tune.scoring import Scores, score
 from llmuxd.tools.tune.store import adapter_path, find_base
@@ -22,13 +24,17 @@ _FEW_CASES = 50
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("examples", type=Path, help="JSON Lines or CSV of text and answer")
-    parser.add_argument("--model", required=True, metavar="NAME", help="the model that the board will run")
-    parser.add_argument("--name", required=True, metavar="ADAPTER", help="what apps will call the adapter")
+    parser.add_argument(
+        "--model", type=utf8, required=True, metavar="NAME", help="the model that the board will run"
+    )
+    parser.add_argument(
+        "--name", type=utf8, required=True, metavar="ADAPTER", help="what apps will call the adapter"
+    )
     answers = parser.add_mutually_exclusive_group()
     answers.add_argument("--schema", metavar="FILE", help="the answers are JSON that fits this schema")
     answers.add_argument("--tools", metavar="FILE", help="the answers are calls of these tools")
     parser.add_argument(
-        "--system", metavar="TEXT", help=f"the adapter's system prompt (default: {USUAL_SYSTEM})"
+        "--system", type=utf8, metavar="TEXT", help=f"the adapter's system prompt (default: {USUAL_SYSTEM})"
     )
     parser.add_argument(
         "--cases",
@@ -82,8 +88,6 @@ def _read_plan(args: argparse.Namespace) -> Plan:
         raise bad_input(
             f"tuning needs {_LEAST_EXAMPLES} different examples or more; {args.examples} has {count}"
         )
-    if args.system and args.system != args.system.encode(errors="replace").decode():
-        raise bad_input("--system is not UTF-8 text")
     if args.cases:
         cases = read_examples(args.cases, task)
     else:
@@ -127,7 +131,7 @@ def _summary(plan: Plan, scores: Scores, seconds: float) -> dict[str, object]:
         "cases": len(plan.cases),
         "epochs": plan.epochs,
         "training_seconds": round(seconds, 1),
-        "measure": scores.measure,
+        "measure": "slot_f1" if scores.after.is_scored_by_slots else "accuracy",
         "before": scores.before and scores.before.score,
         "after": scores.after.score,
         "wrong_lines": sorted(each.case.line for each in scores.after.wrong),
@@ -136,12 +140,11 @@ def _summary(plan: Plan, scores: Scores, seconds: float) -> dict[str, object]:
 
 def _print_scores(plan: Plan, scores: Scores) -> None:
     def shown(value: float) -> str:
-        return f"{value:.0%}" if scores.measure == "accuracy" else f"{value:.2f}"
+        return f"{value:.2f}" if scores.after.is_scored_by_slots else f"{value:.0%}"
 
     size = plan.adapter.stat().st_size / MIB
-    measure = "Accuracy" if scores.measure == "accuracy" else "Slot F1"
     print(f"{plan.adapter.stem}: {size:.1f} MiB, for {plan.base.stem}")
-    print(f"{measure} on {len(plan.cases)} cases")
+    print(f"On {len(plan.cases)} cases, {score_name(scores.after)}:")
     print(f"  before  {shown(scores.before.score) if scores.before else f'none: {scores.obstacle}'}")
     print(f"  after   {shown(scores.after.score)}")
     if lines := sorted(each.case.line for each in scores.after.wrong):

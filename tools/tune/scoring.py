@@ -21,10 +21,6 @@ class Scores(NamedTuple):
     obstacle: str | None  # why there is none before
     after: Report
 
-    @property
-    def measure(self) -> str:
-        return "accuracy" if self.after.task.schema is None or self.after.slot_f1 is None else "slot_f1"
-
 
 def score(plan: Plan) -> Scores:
     options: dict[str, object] = {"model": plan.base, "model_dir": plan.adapter.parent}

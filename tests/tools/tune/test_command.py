@@ -88,7 +88,7 @@ def test_tuning_again_replaces_the_adapter_and_reports_in_words(store, tmp_path,
     assert len((store / "mine.gguf").read_bytes()) < len(first) / 2
     printed = capsys.readouterr()
     assert (
-        "Accuracy on 12 cases\n  before  none: the model cannot call tools untuned\n  after " in printed.out
+        "On 12 cases, accuracy:\n  before  none: the model cannot call tools untuned\n  after " in printed.out
     )
     assert "12 of the cases are among the examples" in printed.err
 
