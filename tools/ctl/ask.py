@@ -4,13 +4,14 @@ import argparse
 import json
 import select
 import sys
-from typing import Any
+from pathlib import Path
 
 from llmuxd.protocol.client import Client, Session
-from llmuxd.protocol.errors import Code, LlmuxdError
+from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.shapes import Reply
 from llmuxd.tools.ctl.exit_codes import UNFINISHED, Exit, bad_input
 from llmuxd.tools.ctl.output import note, print_json, print_model_text
+from llmuxd.tools.ctl.standard_input import read_piped
 from llmuxd.tools.ctl.turns import (
     SAMPLING_OPTIONS,
     ReplyPrinter,
@@ -21,6 +22,7 @@ from llmuxd.tools.ctl.turns import (
     utf8,
     warn_of_hold,
 )
+from llmuxd.tools.evaluation.text_file import read_schema
 
 SILENT_INPUT_S = 5.0
 
@@ -31,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_turn_arguments(parser, priority="normal")
     shape = parser.add_mutually_exclusive_group()
-    shape.add_argument("--schema", metavar="FILE", help="answer with JSON that fits this JSON Schema")
+    shape.add_argument(
+        "--schema", type=Path, metavar="FILE", help="answer with JSON that fits this JSON Schema"
+    )
     shape.add_argument("--choose", metavar="A,B,C", type=_options, help="answer with one of these")
 
 
@@ -39,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     _refuse_conflicts(args)
     with Client(args.socket) as client:
         limits = greet(client, args)["limits"]
-        schema = None if args.schema is None else _read_schema(args.schema, limits["message_bytes"])
+        schema = None if args.schema is None else read_schema(args.schema)
         text = _read_text(" ".join(args.question), limits["history_bytes"])
         # As the session's schema rather than the turn's, so that the model is shown it.
         with open_session(client, args, json_schema=schema) as session:
@@ -120,39 +124,13 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
             raise bad_input(f"--choose scores its options, so --{name.replace('_', '-')} has no meaning")
 
 
-def _read_schema(path: str, limit: int) -> dict[str, Any]:
-    try:
-        with open(path, "rb") as file:
-            content = file.read(limit + 1)
-        if len(content) > limit:
-            raise _too_large(f"the schema {path}", limit)
-        schema = json.loads(content)
-    except OSError as error:
-        raise bad_input(f"cannot read the schema file {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise bad_input(f"the schema {path} is not valid JSON: {error}") from None
-    if not isinstance(schema, dict):
-        raise bad_input(f'the schema {path} must be a JSON object, such as {{"type": "string"}}')
-    return schema
-
-
 def _read_text(question: str, limit: int) -> str:
     piped = ""
     if sys.stdin and not (question and sys.stdin.isatty()):
-        if sys.stdin.isatty():
-            note("Type the question, then Ctrl-D.")
-        elif question and not select.select([sys.stdin], [], [], SILENT_INPUT_S)[0]:
+        if question and not select.select([sys.stdin], [], [], SILENT_INPUT_S)[0]:
             note("llmuxctl: waiting for standard input; add </dev/null if there is none")
-        # Logs hold stray bytes, and one of them should not cost the answer.
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False) as stdin:
-            piped = stdin.read(limit + 1)
-    if len(piped) > limit:
-        raise _too_large("standard input", limit)
+        piped = read_piped(limit)
     text = "\n\n".join(part for part in (piped.rstrip("\n"), question) if part.strip())
     if not text:
         raise bad_input("there is nothing to ask: give a question, or pipe text in")
     return text
-
-
-def _too_large(what: str, limit: int) -> LlmuxdError:
-    return LlmuxdError(Code.TOO_LARGE, f"{what} is over the limit of {limit} bytes", limit=limit)

@@ -10,6 +10,7 @@ from llmuxd.daemon.observe.console.commands import COMMANDS as SHARED_COMMANDS
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.version import VERSION
 from llmuxd.tools.ctl.exit_codes import Exit, exit_code, failure
+from llmuxd.tools.ctl.options import add_global_arguments
 from llmuxd.tools.ctl.output import report_error
 
 _MODULES = {"abort": "ctl.control", "close": "ctl.control", "sleep": "ctl.sleep", "wake": "ctl.wake"}
@@ -17,6 +18,8 @@ _MODULES = {"abort": "ctl.control", "close": "ctl.control", "sleep": "ctl.sleep"
 COMMANDS = {
     "chat": ("ctl.chat", "talk to a model"),
     "ask": ("ctl.ask", "one question, from the arguments and standard input"),
+    "collection": ("ctl.collection", "classify by examples, or search documents"),
+    "embed": ("ctl.embed", "a vector for each text"),
     **{
         name: (_MODULES.get(name, "ctl.report"), command.summary) for name, command in SHARED_COMMANDS.items()
     },
@@ -36,7 +39,7 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal keeps Python's encoding. A program gets UTF-8, which is what JSON is written in.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    args = _main_parser().parse_args(argv)
+    args = _main_parser().parse_args(argv, argparse.Namespace(socket=None, json=False))
     args.command, *arguments = args.command
     module_name, summary = COMMANDS[args.command]
     try:
@@ -64,13 +67,12 @@ def _parser(prog: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--socket", metavar="PATH", help="the daemon's socket (or set LLMUXD_SOCKET)")
-    parser.add_argument("--json", action="store_true", help="print JSON, for a program to read")
+    add_global_arguments(parser)
     return parser
 
 
 def _main_parser() -> argparse.ArgumentParser:
-    listing = "".join(f"\n  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
+    listing = "".join(f"\n  {name:12}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = _parser("llmuxctl", f"Use and inspect the llmuxd daemon.\n\ncommands:{listing}")
     parser.add_argument("--version", action="version", version=f"llmuxctl {VERSION}")
     parser.add_argument(

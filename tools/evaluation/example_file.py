@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -44,12 +45,17 @@ def read_examples(path: Path, task: Task) -> list[Example]:
     return with_one_spelling(examples) if task.wants_text else examples
 
 
+def plain(label: str) -> str:
+    """Without what typing varies: letter case and width, spacing and a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".。").split()) or label
+
+
 def with_one_spelling(examples: list[Example]) -> list[Example]:
-    """Labels that differ only in letter case become the commonest of them."""
+    """Spellings of one label become the commonest of them."""
     usual: dict[str, str] = {}
     for label, _ in Counter(each.answer for each in examples if each.answer).most_common():
-        usual.setdefault(label.casefold(), label)
-    return [each._replace(answer=usual[each.answer.casefold()]) if each.answer else each for each in examples]
+        usual.setdefault(plain(label), label)
+    return [each._replace(answer=usual[plain(each.answer)]) if each.answer else each for each in examples]
 
 
 def _positions(names: Iterable[str]) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llmuxd.tools.evaluation.example_file import Example
+from llmuxd.tools.evaluation.example_file import Example, plain
 from llmuxd.tools.evaluation.task import NONE_TEXT, Task, compact
 
 # Finer towards 1, where a tuned model's confidence gathers.
@@ -134,8 +134,8 @@ class Report:
 
     def _meaning(self, answer: Any) -> dict[str, str]:
         """Equal for answers that say the same, and empty for "none of these"."""
-        if self.task.wants_text and answer is not None and _folded(answer) == NONE_TEXT:
-            return {}
+        if self.task.wants_text and answer is not None:
+            return {} if plain(answer) == NONE_TEXT else {"": plain(answer)}
         return dict(_leaves(answer))
 
     def _slots(self, answer: Any) -> dict[str, str]:
@@ -167,10 +167,6 @@ class Report:
         return None if isinstance(answer, dict) else answer if isinstance(answer, str) else compact(answer)
 
 
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
-
-
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
     """Each value that is given, by its path. Letter case, spacing, nulls and the keys' order do not count."""
     if isinstance(value, dict):
@@ -182,4 +178,4 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
     elif isinstance(value, float) and value.is_integer():
         yield path, compact(int(value))
     elif value is not None:
-        yield path, compact(_folded(value) if isinstance(value, str) else value)
+        yield path, compact(" ".join(value.casefold().split()) if isinstance(value, str) else value)

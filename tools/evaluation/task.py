@@ -14,7 +14,7 @@ from llmuxd.daemon.decoding.structured.tool_calls import CLOSE_TAG, OPEN_TAG, no
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.limits import MIB, Limits
 from llmuxd.tools.ctl.exit_codes import bad_input
-from llmuxd.tools.evaluation.text_file import read_json
+from llmuxd.tools.evaluation.text_file import read_json, read_schema
 
 # How a model says "none of these" where it answers in words.
 NONE_TEXT = "none"
@@ -41,22 +41,16 @@ class Task:
     def from_files(cls, schema_path: Path | str | None = None, tools_path: Path | str | None = None) -> Task:
         if schema_path is not None and tools_path is not None:
             raise bad_input("give a schema or tools, not both")
-        if (path := tools_path if schema_path is None else schema_path) is None:
-            return cls()
-        content = read_json(Path(path))
-        if schema_path is None:
-            # As a request or an MCP server lists them.
-            task = cls(tools=content.get("tools") if isinstance(content, dict) else content)
-            if not isinstance(task.tools, list):
-                raise bad_input(f"{path} must hold a JSON list of tools")
-        elif isinstance(content, dict):
-            task = cls(schema=content)
+        if schema_path is not None:
+            task = cls(schema=read_schema(Path(schema_path)))
+        elif tools_path is not None:
+            task = cls(tools=_read_tools(Path(tools_path)))
         else:
-            raise bad_input(f'the schema {path} must be a JSON object, such as {{"type": "string"}}')
+            return cls()
         try:
             _ = task._grammar
         except LlmuxdError as error:
-            error.message = f"{path}: {error.message}"
+            error.message = f"{schema_path or tools_path}: {error.message}"
             raise
         return task
 
@@ -124,6 +118,15 @@ class Task:
             map(state.advance, (b",", b"}", b"]"))
         )
         return _fault_at(text, position - is_in_number)
+
+
+def _read_tools(path: Path) -> list[dict[str, Any]]:
+    content = read_json(path)
+    # A request and an MCP server have the list under this key.
+    tools = content.get("tools") if isinstance(content, dict) else content
+    if not isinstance(tools, list):
+        raise bad_input(f"{path} must hold a JSON list of tools")
+    return tools
 
 
 def _fault_at(text: str, position: int) -> str:

@@ -36,11 +36,17 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     try:
-        return parse_json(read_text(path))
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise bad_line(path, error.lineno, json_fault(error)) from None
-    except ValueError as error:
-        raise bad_input(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise bad_input(f"{path} is not valid JSON: {error}") from None
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    if not isinstance(schema := read_json(path), dict):
+        raise bad_input(f'the schema {path} must be a JSON object, such as {{"type": "string"}}')
+    return schema
 
 
 def parse_json(text: str) -> Any:
