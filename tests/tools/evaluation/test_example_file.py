@@ -49,7 +49,7 @@ def row(answer):
         JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         CSV.replace("\n", "\r").encode("utf-16"),
         JSONL.replace('"text"', '"id": 1, "Text"').replace('"answer"', '"label"'),
-        "sep=;\nMy commands;;\n\nNo; ANSWER ;Text;\n1;lights ;Dim it, café;\n;;;\n2;NULL; Thanks\n3;Lights.;开灯",
+        "sep=;\nTitle;;\n\nNo; ANSWER ;Text;\n1;lights ;Dim it, café;\n;;;\n2;NULL; Thanks\n3;Lights.;开灯",
         "text\tanswer\nDim it, café\tlights\ntext\tanswer\nThanks\t\n开灯\tｌｉｇｈｔｓ\n",
     ],
 )
