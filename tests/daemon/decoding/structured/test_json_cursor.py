@@ -10,6 +10,7 @@ from llmuxd.daemon.decoding.json_writer import JsonWriter
 from llmuxd.daemon.decoding.structured.json_cursor import Cursor, Mode
 from llmuxd.daemon.decoding.structured.key_order import KeyOrder
 from llmuxd.daemon.decoding.structured.token_index import TokenIndex
+from llmuxd.daemon.decoding.structured.tool_calls import call_text
 from llmuxd.daemon.runtime.engine.sampler import Sampling
 from llmuxd.tools.bench.random_walk import random_text
 from llmuxd.tools.bench.schemas import random_schema
@@ -30,29 +31,59 @@ PIECES = [
 INDEX = TokenIndex(PIECES.__getitem__, len(PIECES))
 VOCABULARY = SimpleNamespace(
     piece=PIECES.__getitem__,
+    size=len(PIECES),
     end_tokens={END},
     encode=lambda text, continues: list(text.encode()),
     spell=lambda tokens: b"".join(PIECES[token] for token in tokens),
 )
 
 
-def written(schema, wishes, second_wishes=()):
-    """The reply and its adjustments, from a model that wants these tokens in turn and then to end."""
+def scripted(cursor, schema, wishes, second_wishes=(), probability=lambda piece: 1.0):
+    """A finished writer and its picks, from a model that wants these tokens in turn and then to end."""
     wishes = iter(wishes.encode() if isinstance(wishes, str) else map(PIECES.index, wishes))
     ranking = [*map(PIECES.index, second_wishes), END, *b' "]}']
     sampler = SimpleNamespace(
         draw=lambda chain, row: next(wishes, END),
         draw_among=lambda chain, row, tokens: next(token for token in [*ranking, *tokens] if token in tokens),
+        logits=lambda row: [0.0] * len(PIECES),
+        probability=lambda row, token, size: probability(PIECES[token]),
     )
-    cursor = Cursor(new_cache().for_schema(schema).start, Mode.OPENING)
     writer = JsonWriter(sampler, VOCABULARY, Sampling(), INDEX, cursor, KeyOrder(schema), jump_forward=False)
     picks = [writer.opening]
     while not picks[-1].done:
         picks.append(writer.pick(range(1), []))
+    return writer, picks
+
+
+def written(schema, wishes, second_wishes=()):
+    """The reply and its adjustments."""
+    cursor = Cursor(new_cache().for_schema(schema).start, Mode.OPENING)
+    writer, picks = scripted(cursor, schema, wishes, second_wishes)
     spellings = [*(writer.spell(token) for pick in picks for token in pick.tokens), writer.ending()]
     return b"".join(each.text for each in spellings).decode(), [
         p for each in spellings for p in each.adjusted
     ]
+
+
+def weighed(cursor, text):
+    """The text of the tokens that count towards a reply's confidence."""
+    pieces = []
+    writer, _ = scripted(cursor, None, text, probability=lambda piece: pieces.append(piece or b"$") or 0.5)
+    return b"".join(pieces).decode(), writer.confidence
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": 2}, {"separators": (",", ":")}])
+def test_only_choices_count_towards_confidence_in_any_layout(layout):
+    properties = {"room": {"enum": ["hall", "loft"]}}
+    schema = {"type": "object", "properties": properties, "required": ["room"], "additionalProperties": False}
+    cursor = Cursor(new_cache().for_schema(schema).start, Mode.OPENING)
+    assert weighed(cursor, f"```json\n{json.dumps({'room': 'loft'}, **layout)}") == ("l", 0.5)
+
+
+def test_words_count_only_as_a_choice_not_to_call():
+    cursor = Cursor(new_cache().for_tools([{"name": "ring"}, {"name": "wave"}], False).start, Mode.PROSE)
+    assert weighed(cursor, "none")[1] == weighed(cursor, "Say <this> in many more words.")[1] == 0.5
+    assert weighed(cursor, call_text("wave", {})) == ("<tool_call>w$", 0.5**13)
 
 
 def test_a_valid_value_is_kept_in_any_layout():
