@@ -32,6 +32,8 @@ _BOARD_BUDGET = 400 * MIB  # of 512 MB
 _PROGRAM_BYTES = 74 * MIB
 _BYTES_PER_VOCABULARY_TOKEN = 380
 _USEFUL_POOL_TOKENS = 1024
+_ENCODER_PROGRAM_BYTES = 56 * MIB
+_ENCODER_BYTES_PER_VOCABULARY_TOKEN = 600
 
 
 def weight_bytes(model: Architecture | Bert, quantisation: str) -> int:
@@ -43,8 +45,10 @@ def weight_bytes(model: Architecture | Bert, quantisation: str) -> int:
 
 
 def least_memory_bytes(model: Architecture | Bert, quantisation: str) -> int:
-    kv_width = 0 if isinstance(model, Bert) else model.kv_heads * model.head_size
-    kv_bits = _USEFUL_POOL_TOKENS * 2 * model.layers * kv_width * 8.5
+    if isinstance(model, Bert):
+        program_bytes = _ENCODER_PROGRAM_BYTES + _ENCODER_BYTES_PER_VOCABULARY_TOKEN * model.vocab_size
+        return program_bytes + weight_bytes(model, quantisation)
+    kv_bits = _USEFUL_POOL_TOKENS * 2 * model.layers * model.kv_heads * model.head_size * 8.5
     program_bytes = _PROGRAM_BYTES + _BYTES_PER_VOCABULARY_TOKEN * model.vocab_size
     return program_bytes + weight_bytes(model, quantisation) + int(kv_bits) // 8
 

@@ -103,7 +103,7 @@ def test_granite_prints_tool_markup_but_not_its_control_tokens(name):
     assert model.text(tokens) == "<tool_call></tool_call>"
 
 
-@pytest.mark.parametrize("recipe", CHAT_RECIPES.values(), ids=CHAT_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_the_daemon_can_run_a_model_in_the_least_memory_that_it_is_chosen_for(recipe):
     options = ["--check", f"--model={pull_recipe(recipe)}", f"--memory={recipe.least_memory_bytes}"]
     checked = subprocess.run(
