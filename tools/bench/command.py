@@ -27,10 +27,12 @@ from llmuxd.tools.engine_source import cache_directory
 _MOST_DEFAULT_MEMORY = 400 * MIB  # a workstation is measured as if it were a 512 MB board
 
 
-def add_rig_arguments(parser: argparse.ArgumentParser) -> None:
+def add_rig_arguments(
+    parser: argparse.ArgumentParser, model_help: str = "default: what was pulled last"
+) -> None:
     """What `open_rig` reads, and the peer and the output file."""
     add = parser.add_argument
-    add("--model", type=Path, metavar="FILE", help="default: what was pulled last")
+    add("--model", type=Path, metavar="FILE", help=model_help)
     add(
         "--memory",
         type=byte_size,
@@ -76,6 +78,12 @@ def _program(text: str) -> Path:
     raise argparse.ArgumentTypeError(f"{text!r} is not a program")
 
 
+def model_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"there is no model file {text}")
+    return Path(text).resolve()
+
+
 def _new_file(text: str) -> Path:
     path = Path(text)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
@@ -94,6 +102,14 @@ def run(args: argparse.Namespace) -> int:
         from llmuxd.tools.bench.chart import draw_chart
 
         draw_chart(results, args.chart)
+    return 1 if results.failures else 0
+
+
+def print_results(results: Results, output: Path | None) -> int:
+    """Gives the exit status."""
+    print(as_markdown(results))
+    if output:
+        output.write_text(as_json(results) + "\n")
     return 1 if results.failures else 0
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmuxd.daemon.config import byte_size
+from llmuxd.daemon.storage.model_file import read_header
 from llmuxd.protocol.client import Client
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.limits import MIB
@@ -22,6 +23,8 @@ _TOGETHER = (
     *("unread output", "appends", "long turns", "short turns"),
     *("names", "names", "names", "sessions", "sessions", "largest messages", "connections"),
 )
+_RETRIEVAL = ("collections", "items", "long items", "embeddings")
+_WITH_ANY_MODEL = ("unfinished input", "largest messages", "connections")
 _ALL = "all together"
 _QUIET_TIMEOUT_MS = 60_000
 
@@ -47,10 +50,14 @@ def fill_every_limit(daemon: OwnDaemon, rig: Rig) -> str:
         return reached
 
 
-def _quiet_turn(daemon: OwnDaemon, priority: Priority) -> str:
+def _quiet_turn(daemon: OwnDaemon, priority: Priority, chats: bool) -> str:
     try:
         with Client(daemon.socket) as client:
-            client.open(SYSTEM, priority=priority).chat("Hello.", max_tokens=4, timeout_ms=_QUIET_TIMEOUT_MS)
+            if chats:
+                session = client.open(SYSTEM, priority=priority)
+                session.chat("Hello.", max_tokens=4, timeout_ms=_QUIET_TIMEOUT_MS)
+            else:
+                client.embed(["Hello."], priority=priority, timeout_ms=_QUIET_TIMEOUT_MS)
     except LlmuxdError as error:
         return error.code
     return "served"
@@ -63,9 +70,12 @@ def main() -> int:
     add("--memory", type=byte_size, required=True, metavar="SIZE")
     add("--threads", type=int, default=1)
     add("--apps", type=int, default=3, help="greedy processes for each limit that is filled alone")
-    add("--only", nargs="+", choices=[*KINDS, _ALL], default=[*KINDS, _ALL], metavar="ROW")
+    add("--only", nargs="+", choices=[*KINDS, _ALL], metavar="ROW", help="default: all that suit the model")
     add("--text", nargs="+", choices=["ascii", "emoji"], default=["ascii", "emoji"])
     args = parser.parse_args()
+    chats = read_header(args.model).kind == "chat"
+    together = (*_RETRIEVAL, *(_TOGETHER if chats else _WITH_ANY_MODEL))
+    rows = args.only or [*(kind for kind in KINDS if kind in together), _ALL]
     options = {"model": args.model, "memory": args.memory, "threads": args.threads}
     print(
         "| filled | text | peak MiB | plan MiB | quiet app: normal, interactive | reached |\n"
@@ -75,10 +85,10 @@ def main() -> int:
     highest = 0
     # Not the temporary directory, which is often in memory.
     with tempfile.TemporaryDirectory(dir=".") as work:
-        for row, text in ((row, text) for row in args.only for text in args.text):
-            kinds = _TOGETHER if row == _ALL else [row] * args.apps
+        for row, text in ((row, text) for row in rows for text in args.text):
+            kinds = together if row == _ALL else [row] * args.apps
             with OwnDaemon(Path(work), options) as daemon, _filled(daemon, kinds, text == "emoji") as reached:
-                quiet = f"{_quiet_turn(daemon, 'normal')}, {_quiet_turn(daemon, 'interactive')}"
+                quiet = f"{_quiet_turn(daemon, 'normal', chats)}, {_quiet_turn(daemon, 'interactive', chats)}"
                 peak, plan = daemon.peak_bytes(), sum(daemon.client.status()["memory"]["plan"].values())
             print(
                 f"| {row} | {text} | {peak / MIB:.1f} | {plan / MIB:.1f} | {quiet} | {reached} |", flush=True

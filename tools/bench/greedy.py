@@ -92,6 +92,11 @@ class _App:
     def _long_session(self) -> int:
         return self._open(system=self._new() + self._spaces)
 
+    @functools.cached_property
+    def _embedder(self) -> str | None:
+        models = self._link.call("models")["models"]
+        return next((model["name"] for model in models if model["kind"] == "embedding"), None)
+
     def _open(self, **params: Any) -> int:
         return int(self._link.call("session.open", priority=self._priority, **params)["session"])
 
@@ -143,6 +148,28 @@ class _App:
     def named_histories(self) -> None:
         self.histories(f"greedy-{self._new()}")
 
+    def embeddings(self) -> None:
+        """The most texts that a call takes, one of them long."""
+        texts = [self._new() for _ in range(255)] + [" ".join(self._rng.choices(_WORDS, k=120))]
+        self._link.send("embed", texts=texts, model=self._embedder, priority=self._priority)
+        self._link.call("hello")
+
+    def collections(self, texts: int = 1, padding: int = 0, name: str | None = None) -> None:
+        """Searched too, which brings its vectors into memory."""
+        name = name or f"greedy-{self._rng.getrandbits(40)}"
+        items = [{"text": self._new() + " " * padding + "x"} for _ in range(texts)]
+        self._link.call(
+            "collection.put", name=name, items=items, model=self._embedder, priority=self._priority
+        )
+        self._link.call("collection.search", name=name, text=self._new(), limit=100, priority=self._priority)
+
+    def items(self) -> None:
+        self.collections(texts=250, name=f"greedy-{os.getpid()}")
+
+    def long_items(self) -> None:
+        padding = self._hello["limits"]["collection_text_bytes"] - 64
+        self.collections(texts=16, padding=padding, name=f"greedy-{os.getpid()}")
+
     def connections(self) -> None:
         link = _Link(self._path)
         link.call("hello")
@@ -186,6 +213,10 @@ KINDS: dict[str, tuple[Callable[[_App], None], int]] = {
     "tools": (_App.tools, 2000),
     "histories": (_App.histories, 2000),
     "named histories": (_App.named_histories, 2000),
+    "embeddings": (_App.embeddings, 2000),
+    "collections": (_App.collections, 2000),
+    "items": (_App.items, 20),
+    "long items": (_App.long_items, 100),
     "connections": (_App.connections, 2000),
     "unread output": (_App.unread_output, 40),
     "unfinished input": (_App.unfinished_input, 40),

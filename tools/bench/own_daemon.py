@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from llmuxd.daemon.storage.model_file import read_header
 from llmuxd.protocol.client import Client, Session
 from llmuxd.protocol.shapes import Priority
 from llmuxd.tools.bench.contender import Contender, Conversation, Turn, read_stream
@@ -39,6 +40,7 @@ class OwnDaemon(Contender):
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
         self._command = [sys.executable, *program, *flags]
         self._env = env
+        self._model = options.get("model")
 
     def start(self) -> None:
         started = time.monotonic()
@@ -52,6 +54,12 @@ class OwnDaemon(Contender):
         except BaseException:
             self.process.stop(kill=True)
             raise
+
+    def _warm_up(self) -> None:
+        if read_header(Path(str(self._model))).kind == "embedding":
+            self.client.embed(["Hello."])
+        else:
+            super()._warm_up()
 
     def stop(self, kill: bool = False) -> None:
         super().stop(kill)

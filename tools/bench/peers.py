@@ -1,15 +1,21 @@
 """llama-server and Ollama as contenders, and the settings that llama-server is tried with."""
 
+import base64
+import contextlib
+import http.client
+import json
 import os
 import subprocess
 import tempfile
+from array import array
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmuxd.protocol.limits import MIB
 from llmuxd.tools.bench.http_driver import MODEL_NAME, HttpContender
-from llmuxd.tools.bench.process import Process
+from llmuxd.tools.bench.process import HANG_SECONDS, BenchError, Process
 from llmuxd.tools.bench.rig import Rig
 
 LEAST_CONTEXT = 1536  # the longest prompt of any workload, and an urgent turn beside it
@@ -34,6 +40,12 @@ SETTINGS = [
     Setting(32, 10240, 0, "-kvu -b 64 -ub 64 -fa on -ctk q8_0 -ctv q8_0 -sps 0.8"),
     # For when a large vocabulary leaves no room for the first one's logit rows.
     Setting(1, 2048, 0, "-b 64 -ub 64 -fa on"),
+]
+# A step holds a text from each slot, and its attention costs the square of all their tokens.
+EMBEDDING_SETTINGS = [
+    Setting(slots, 256, 0, f"-kvu -b 256 -ub 256 -fa {flash}")
+    for slots in (1, 4, 12, 64)
+    for flash in ("on", "off")
 ]
 _SPECULATION = [
     "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12",
@@ -73,6 +85,47 @@ class LlamaServer(HttpContender):
     def sleep(self) -> None:
         """It cannot be asked to, so its setting must come from `with_sleep`."""
         self.process.wait_until(lambda: bool((self.get("/props") or {}).get("is_sleeping")))
+
+
+class EmbeddingServer(LlamaServer):
+    """Asked in the way that costs it least: over one connection, for base64."""
+
+    def __init__(self, program: Path, rig: Rig, setting: Setting) -> None:
+        super().__init__(program, rig, setting)
+        self._command.append("--embeddings")
+        self._connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=HANG_SECONDS)
+
+    def embed(self, texts: list[str]) -> list[list[float]]:
+        body = json.dumps({"input": texts, "encoding_format": "base64"}).encode()
+        try:
+            response = self._post(body)
+        except ConnectionError:  # it hangs up on a connection that was idle
+            self._connection.close()
+            response = self._post(body)
+        if "data" not in (reply := json.load(response)):
+            raise BenchError(f"HTTP {response.status}: {reply}")
+        return [array("f", base64.b64decode(each["embedding"])).tolist() for each in reply["data"]]
+
+    def stop(self, kill: bool = False) -> None:
+        self._connection.close()
+        super().stop(kill)
+
+    def _post(self, body: bytes) -> http.client.HTTPResponse:
+        self._connection.request("POST", "/v1/embeddings", body, {"Content-Type": "application/json"})
+        return self._connection.getresponse()
+
+    def _warm_up(self) -> None:
+        self.embed(["Hello."])
+
+
+@contextlib.contextmanager
+def running[S: LlamaServer](server: S) -> Iterator[S]:
+    try:
+        server.start()
+        yield server
+    finally:
+        if hasattr(server, "process"):
+            server.stop(kill=True)
 
 
 def fitted_settings(program: Path, rig: Rig) -> list[Setting]:

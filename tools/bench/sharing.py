@@ -5,10 +5,9 @@ import sys
 from pathlib import Path
 
 from llmuxd.tools.bench import sleeping, two_models
-from llmuxd.tools.bench.command import add_rig_arguments, describe_setup, open_rig
+from llmuxd.tools.bench.command import add_rig_arguments, describe_setup, model_file, open_rig, print_results
 from llmuxd.tools.bench.peers import with_sleep
 from llmuxd.tools.bench.process import BenchError, Skipped
-from llmuxd.tools.bench.report import as_json, as_markdown
 from llmuxd.tools.bench.results import Results
 from llmuxd.tools.bench.rig import Rig
 from llmuxd.tools.bench.suite import Suite
@@ -16,12 +15,6 @@ from llmuxd.tools.bench.suite import Suite
 _ONE_MODEL = ("sleep", "idle")
 _TWO_MODELS = {"swap": two_models.taking_turns, "loops": two_models.closed_loops}
 _WORKLOADS = (*_ONE_MODEL, *_TWO_MODELS)
-
-
-def _model_file(text: str) -> Path:
-    if not Path(text).is_file():
-        raise argparse.ArgumentTypeError(f"there is no model file {text}")
-    return Path(text).resolve()
 
 
 def _run(name: str, suite: Suite, rig: Rig, other: Path | None) -> None:
@@ -41,7 +34,7 @@ def _run(name: str, suite: Suite, rig: Rig, other: Path | None) -> None:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m llmuxd.tools.bench.sharing", description=__doc__)
     add_rig_arguments(parser)
-    parser.add_argument("--other", type=_model_file, metavar="FILE", help="a second model")
+    parser.add_argument("--other", type=model_file, metavar="FILE", help="a second model")
     parser.add_argument("--only", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
     args = parser.parse_args(argv)
     args.model = args.model and args.model.resolve()  # a link's name is not the model's
@@ -54,10 +47,7 @@ def main(argv: list[str] | None = None) -> int:
     except BenchError as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 1
-    print(as_markdown(results))
-    if args.output:
-        args.output.write_text(as_json(results) + "\n")
-    return 1 if results.failures else 0
+    return print_results(results, args.output)
 
 
 if __name__ == "__main__":
