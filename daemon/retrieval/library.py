@@ -159,12 +159,12 @@ class Library:
                 return await self._embedder.get(None, origin)
             except LlmuxdError as error:
                 # With several to choose from, it keeps the one that it has.
-                if collection.id is None or error.code is not Code.INVALID_REQUEST:
+                if collection.id is None or error.code != Code.INVALID_REQUEST:
                     raise
         try:
             return await self._embedder.get(collection.model, origin)
         except LlmuxdError as error:
-            if error.code is not Code.NOT_FOUND:
+            if error.code != Code.NOT_FOUND:
                 raise
             message = f"the collection's model is gone, so put it with another `model`: {error.message}"
             raise LlmuxdError(error.code, message, **error.details) from None
@@ -213,7 +213,7 @@ async def _embed(
         try:
             embedded = await model.embed(turn, texts[start : start + _BATCH_TEXTS])
         except LlmuxdError as error:
-            if error.code is not Code.TOO_LARGE or "index" not in error.details:
+            if error.code != Code.TOO_LARGE or "index" not in error.details:
                 raise
             which, details = describe(start + error.details["index"])
             asked, limit = error.details["asked"], error.details["limit"]

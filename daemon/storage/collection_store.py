@@ -82,7 +82,8 @@ class CollectionStore:
                 rows = self._database.connect().execute(f"SELECT {_COLUMNS} FROM collections")
                 self.collections = {(each.uid, each.name): each for each in map(_checked, rows)}
                 with contextlib.suppress(LlmuxdError):
-                    self._sweep()
+                    if self._sweep():
+                        self._database.scrub()
         self.is_open = True
 
     def plan_put(self, collection: Collection, items: Sequence[Mapping[str, str]], replace: bool) -> Change:
@@ -134,6 +135,8 @@ class CollectionStore:
             if centre:
                 _keep_vectors(db, new, new)
         self.collections = {**self.collections, (new.uid, new.name): new}
+        if change.deleted_rows:
+            self._database.scrub()
         self._spare.top_up()
 
     def remove(self, collection: Collection, ids: Sequence[str]) -> None:
@@ -156,6 +159,7 @@ class CollectionStore:
             with self._spare.lent():
                 self._erase(collection, "collections WHERE id")
                 self._sweep()
+        self._database.scrub()
 
     def _erase(self, collection: Collection, *tables: str) -> None:
         with self._transaction() as db:
@@ -163,8 +167,9 @@ class CollectionStore:
                 db.execute(f"DELETE FROM {table} = ?", (collection.id,))
         self.collections = {key: each for key, each in self.collections.items() if each.id != collection.id}
 
-    def _sweep(self) -> None:
-        """Deletes the rows of collections that are gone."""
+    def _sweep(self) -> bool:
+        """Deletes the rows of collections that are gone. False if there were none."""
+        before = self._database.connect().total_changes
         for table in ("items", "vectors"):
             orphans = f"SELECT rowid FROM {table} WHERE collection NOT IN (SELECT id FROM collections)"
             deleted = True
@@ -172,6 +177,7 @@ class CollectionStore:
                 with self._transaction() as db:
                     query = f"DELETE FROM {table} WHERE rowid IN ({orphans} LIMIT {_SWEPT_ROWS})"
                     deleted = db.execute(query).rowcount > 0
+        return self._database.connect().total_changes > before
 
     @contextlib.contextmanager
     def vectors(self, collection: Collection) -> Iterator[Iterator[tuple[int, bytes]]]:

@@ -1,14 +1,18 @@
 """One private SQLite file whose commits outlast a power cut. These methods block."""
 
 import contextlib
+import logging
 import os
 import sqlite3
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from llmuxd.daemon.storage.scrub import scrub
 from llmuxd.daemon.storage.state_dir import open_private, sync_directory
 from llmuxd.protocol.errors import Code, LlmuxdError
+
+log = logging.getLogger(__name__)
 
 _HEADER = struct.Struct(">60xi")  # a database file, up to its user_version
 # A rollback journal, unlike a write-ahead log, keeps no copy of erased text.
@@ -72,6 +76,15 @@ class Database:
             self._db.close()
         self._db, self._is_writable = db, is_writable
         return db
+
+    def scrub(self) -> None:
+        """After a commit that deleted text. It reads the whole file. A failure leaves the commit standing."""
+        try:
+            # Cached pages would bring the old bytes back.
+            self.connect().execute("PRAGMA shrink_memory")
+            scrub(self.path)
+        except (OSError, sqlite3.Error) as error:
+            log.warning("traces of removed text may be left in %s: %s", self.path, error)
 
 
 @contextlib.contextmanager

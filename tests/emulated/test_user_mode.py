@@ -66,6 +66,22 @@ def test_the_other_bundles_run_on_their_cpus(unpack, tiny_model, target):
 
 
 @pytest.mark.parametrize("cpu", ["cortex-a9", "cortex-a53"])
+def test_the_vector_arithmetic_of_collections_works(unpack, cpu):
+    script = """
+import sys; sys.path[:0] = sys.argv[1:]
+from array import array
+from llmuxd.daemon.retrieval.classifier import Classifier
+from llmuxd.daemon.retrieval.examples import gather
+from llmuxd.daemon.runtime.engine.matrix import pack, zeros
+axes = [array("f", (index == axis for index in range(64))) for axis in (0, 40)]
+label, score = Classifier(gather(pack(zeros(64)), zip("ab", map(pack, axes)), 64)).rank(axes[1])[0]
+print(label, round(score, 2))
+"""
+    output = subprocess.check_output([*python_on(cpu), "-c", script, unpack(cpu) / "packages"], text=True)
+    assert output == "b 0.91\n"
+
+
+@pytest.mark.parametrize("cpu", ["cortex-a9", "cortex-a53"])
 def test_the_cross_compiled_psutil_reads_the_machine(unpack, cpu):
     script = "import sys; sys.path[:0] = sys.argv[1:]; import psutil; print(psutil.Process().cpu_affinity())"
     output = subprocess.check_output([*python_on(cpu), "-c", script, unpack(cpu) / "packages"], text=True)

@@ -13,6 +13,7 @@ import pytest
 from llmuxd import LlmuxdError
 from llmuxd.protocol.limits import MIB
 from support.daemon import wait_until
+from support.retrieval import found, notes, put, start_minilm
 from support.turns import SHORT
 
 CLONE_NEWNS = 0x20000
@@ -199,3 +200,20 @@ def test_writes_that_begin_to_fail_lose_nothing(start_cramped):
         history = diary.history()
     assert [message["text"] for message in history[::2]] == ["One.", "Two."]
     assert history_after_a_kill(daemon, daemon.start, "diary") == history
+
+
+def test_a_full_disk_refuses_a_put_whole_and_still_erases_a_collection(disk, start_daemon, tmp_path_factory):
+    models = tmp_path_factory.mktemp("models")
+    _, wire = disk.inside(lambda: start_minilm(start_daemon, models, state_dir=disk.path / "state"))
+    put(wire, "small", notes(3))
+    # Several times the spare space, with only one text to embed.
+    for part in range(4):
+        put(wire, "large", [{"id": f"{part}/{n}", "text": "secret" + " " * 2000} for n in range(400)])
+    disk.leave_free(0)
+    assert wire.refusal("collection.put", name="small", items=notes(100))["code"] == "storage"
+    assert wire.call("collection.remove", name="small", ids=["2"])["count"] == 2
+    assert found(wire, "small", "note 1") == ["1", "0"]
+    disk.leave_free(0)
+    assert wire.call("collection.remove", name="large")["removed"] == 1600
+    assert b"secret" not in disk.inside((disk.path / "state/collections.db").read_bytes)
+    assert put(wire, "small", notes(100))["count"] == 100
