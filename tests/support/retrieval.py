@@ -23,15 +23,14 @@ PASSAGES = [
 ]
 
 
-def write_minilm(path, *, mirrored=False, max_tokens=None):
-    """A mirrored one is as good, but its vectors cannot be compared with the original's."""
+def write_minilm(path, *, altered=False):
+    """An altered one is as good, but its vectors point the other way, and "word" is two tokens to it."""
     draft = shutil.copyfile(pull_recipe(RECIPES["minilm"]), path.with_suffix(".draft"))
-    model = gguf.GGUFReader(draft, "r+") if mirrored or max_tokens else None
-    for tensor in model.tensors if mirrored else ():
-        if tensor.name.startswith("blk.5.layer_output_norm."):
-            tensor.data[:] *= -1
-    if max_tokens:
-        model.fields["bert.context_length"].parts[-1][0] = max_tokens
+    if altered:
+        draft.write_bytes(draft.read_bytes().replace("\0▁word".encode(), "\0▁wqrd".encode()))
+        for tensor in gguf.GGUFReader(draft, "r+").tensors:
+            if tensor.name.startswith("blk.5.layer_output_norm."):
+                tensor.data[:] *= -1
     return draft.replace(path)
 
 

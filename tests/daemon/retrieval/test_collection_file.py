@@ -48,7 +48,7 @@ def test_a_replaced_model_embeds_it_again_in_steps_that_are_kept(start):
     put(wire, "a", notes(150) + PASSAGES)
     put(wire, "b", EXAMPLES)
     assert_routes(wire, "b")
-    write_minilm(daemon.options["model"], mirrored=True)
+    write_minilm(daemon.options["model"], altered=True)
     request = wire.send("collection.search", name="a", text="lens", stream=1, priority="background")
     wait_until(lambda: sql(daemon.state_dir, "SELECT count(*) FROM vectors") > [(162,)])
     assert wire.call("cancel", stream=1) == {"aborted": 1}
@@ -62,10 +62,10 @@ def test_a_replaced_model_embeds_it_again_in_steps_that_are_kept(start):
 
 def test_another_model_takes_over_only_when_its_put_succeeds(start):
     daemon, wire = start()
-    other = write_minilm(daemon.options["model_dir"] / "other.gguf", mirrored=True, max_tokens=32)
-    put(wire, "a", [*EXAMPLES, {"id": "long", "text": "word " * 40}])
+    other = write_minilm(daemon.options["model_dir"] / "other.gguf", altered=True)
+    put(wire, "a", [*EXAMPLES, {"id": "long", "text": "word " * 200}])
     error = wire.refusal("collection.put", name="a", items=[], model="other")
-    assert (error["code"], error["id"], error["asked"], error["limit"]) == ("too_large", "long", 42, 32)
+    assert (error["code"], error["id"], error["asked"], error["limit"]) == ("too_large", "long", 402, 256)
     assert wire.call("collection.list")["collections"][0]["model"] == "main"
     assert_routes(wire, "a")
     assert put(wire, "a", [{"id": "long", "text": "word"}], model="other") == {"count": 10, "embedded": 10}
