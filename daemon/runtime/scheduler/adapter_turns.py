@@ -1,8 +1,8 @@
-"""Whose adapter a step uses. The engine applies one to a whole step, and changing it costs several steps."""
+"""Whose adapter a step uses. The engine applies one to a whole step, and a change costs a third of one."""
 
 from llmuxd.daemon.runtime.scheduler.job import Job
 
-_STAY = 32.0  # while others wait, in the units of `step_cost`: some 24 tokens of a reply
+_STAY = 8.0  # while others wait, in the units of `step_cost`: six tokens of a reply
 
 
 class AdapterTurns:
