@@ -18,6 +18,7 @@ from llmuxd.tools.ctl.turns import (
     add_turn_arguments,
     greet,
     open_session,
+    scheduling,
     turn_options,
     utf8,
     warn_of_hold,
@@ -66,6 +67,7 @@ def _answer(session: Session, text: str, args: argparse.Namespace) -> None:
             stream = printer.start(session, text, args)
             for piece in stream:
                 printer.print(piece)
+            printer.print_calls(stream.reply)
         reply = stream.reply
     if reply.finish == "aborted":
         raise _unfinished(reply)
@@ -93,7 +95,7 @@ def _answer_in_json(session: Session, text: str, args: argparse.Namespace) -> No
 
 def _choose(session: Session, text: str, args: argparse.Namespace) -> None:
     # The options are not added to the prompt: a very small model then tends to repeat the first of them.
-    choice = session.choose(text, args.choose, **turn_options(args))
+    choice = session.choose(text, args.choose, **scheduling(args))
     if choice.choice is None:
         raise LlmuxdError(UNFINISHED, "the turn was aborted")
     if args.json:

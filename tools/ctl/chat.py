@@ -95,6 +95,8 @@ def _take_turn(session: Session, text: str, args: argparse.Namespace) -> Reply:
             # If the turn finished first it is in the history, so the person should see all of it.
             if stream.abort().finish != "aborted" and not args.json:
                 printer.print(stream.reply.text[printer.num_chars :])
+        if not args.json:
+            printer.print_calls(stream.reply)
         return stream.reply
 
 
@@ -105,6 +107,8 @@ def _summary(reply: Reply) -> str:
     parts = [f"{count} tokens", f"first in {millis(timing['first_token_ms'])}"]
     if count > 1 and (writing_ms := timing["total_ms"] - timing["first_token_ms"]) > 0:
         parts.append(f"{(count - 1) * 1000 / writing_ms:.1f} a second")
+    if reply.confidence is not None:
+        parts.append(f"confidence {reply.confidence:.2f}")
     if reply.finish == "length":
         parts.append("cut off: see --max-tokens")
     if reply.dropped_turns:

@@ -1,13 +1,14 @@
 """What the commands that run a model share: their options, their session, and showing a reply as it comes."""
 
 import argparse
+import json
 import math
 import sys
 from typing import Any
 
 from llmuxd.protocol.client import Client, Session, Stream
 from llmuxd.protocol.errors import LlmuxdError
-from llmuxd.protocol.shapes import Hello
+from llmuxd.protocol.shapes import Hello, Reply
 from llmuxd.tools.ctl.connection import LOADING_S, answer_within, seconds
 from llmuxd.tools.ctl.output import can_draw, note, print_model_text
 
@@ -65,6 +66,8 @@ def scheduling(args: argparse.Namespace) -> dict[str, Any]:
 
 def turn_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in SAMPLING_OPTIONS} | scheduling(args)
+    if args.adapter is not None and args.temperature is None:
+        options["temperature"] = 0  # as `tune` and `eval` measured it
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -113,6 +116,10 @@ class ReplyPrinter:
             self.num_chars += len(piece)
             self._mid_line = not piece.endswith("\n")
             print_model_text(piece)
+
+    def print_calls(self, reply: Reply) -> None:
+        for call in reply.tool_calls:
+            self.print("\n" * self._mid_line + json.dumps(call, ensure_ascii=False) + "\n")
 
     def __enter__(self) -> ReplyPrinter:
         return self

@@ -83,7 +83,9 @@ class Task:
                 raise ValueError(f"the answer does not fit the schema: {fault}")
             return answer
         if isinstance(answer, dict | list):
-            raise ValueError("the answer is not a label or text; such an answer needs --schema or --tools")
+            raise ValueError(
+                "the answer is not a label or text; tune and eval take it with --schema or --tools"
+            )
         return (answer.strip() or None) if isinstance(answer, str) else compact(answer)
 
     def _checked_call(self, answer: Any) -> dict[str, Any]:
