@@ -44,9 +44,14 @@ def _slabs(rows: Iterator[tuple[int, bytes]], dimensions: int) -> Iterator[Slab]
 def _nearest(slabs: Iterable[Slab], query: Floats, limit: int) -> list[tuple[float, int]]:
     best: list[tuple[float, int]] = []
     for digests, vectors in slabs:
-        scores, least = vectors.times(query), best[-1][0] if len(best) == limit else -2.0
-        better = [(score, digests[index]) for index, score in enumerate(scores) if score > least]
-        best = heapq.nlargest(limit, best + better)
+        scores = vectors.times(query).tolist()
+        # Bare floats are several times faster to go through than pairs.
+        least = best[-1][0] if len(best) == limit else heapq.nlargest(limit, scores)[-1]
+        index = -1
+        for score in [score for score in scores if score >= least]:
+            index = scores.index(score, index + 1)
+            best.append((score, digests[index]))
+        best = sorted(best, reverse=True)[:limit]
     return best
 
 
