@@ -16,7 +16,7 @@ def in_batches(whole: Call[Any], key: str) -> Steps[list[Any]]:
     """The results of `whole`, asked for each part of its list `key` in turn. They share its `timeout_ms`."""
     values = whole.params.get(key)
     if not isinstance(values, list | tuple) or not values:
-        return [(yield whole)]  # the daemon says what is wrong with it
+        return [(yield whole)]  # the daemon says if anything is wrong with it
 
     began = time.monotonic()
     small = len(values) <= MAX_BATCH and _size(whole.method, whole.params) <= SMALL_REQUEST_BYTES

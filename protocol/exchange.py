@@ -15,6 +15,9 @@ SMALL_REQUEST_BYTES = 4096
 _MAX_RESPONSE_BYTES = 64 * 1024 * 1024
 # Ids wrap here and stream tags start here, clear of the small tags that callers of `call` pick.
 _NUM_IDS = 2**30
+# Each of these is given a stream tag, so that it can be cancelled. A tag also makes the first ones notify.
+_NOTIFYING_TURNS = ("generate", "session.chat", "session.choose")
+TURNS = (*_NOTIFYING_TURNS, "embed", "collection.put", "collection.classify", "collection.search")
 
 
 class Progress(NamedTuple):
@@ -73,7 +76,7 @@ class Exchange:
         call.id = next(self._ids) % _NUM_IDS
         if call.is_turn:
             call.tag = call.params["stream"] = _NUM_IDS + call.id
-            if call.on_piece is None:
+            if call.on_piece is None and call.method in _NOTIFYING_TURNS:
                 call.params["notify"] = False
         request = encode_request(call.id, call.method, call.params)
         self._waiting[call.id] = call

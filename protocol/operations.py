@@ -5,14 +5,13 @@ on an asyncio one, for type checkers too.
 """
 
 import functools
-import struct
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Unpack, overload
 
 from llmuxd.protocol.batches import in_batches
 from llmuxd.protocol.errors import Code, LlmuxdError
-from llmuxd.protocol.exchange import Call, Steps
+from llmuxd.protocol.exchange import TURNS, Call, Steps
 from llmuxd.protocol.shapes import (
     Appended,
     ChatMessage,
@@ -23,9 +22,11 @@ from llmuxd.protocol.shapes import (
     GenerateOptions,
     Hello,
     Hit,
+    PackedVectors,
     Reply,
     Scheduling,
     Stored,
+    unpack_vector,
 )
 lazy from llmuxd.protocol.status import Diagnostics, ModelInfo, SessionInfo, Status
 
@@ -80,10 +81,6 @@ def _choice(result: dict[str, Any]) -> Choice:
     return Choice._make(result[field] for field in Choice._fields)
 
 
-def _vectors(result: dict[str, Any]) -> list[list[float]]:
-    return [list(struct.unpack(f"<{len(packed) // 4}f", packed)) for packed in result["vectors"]]
-
-
 def _classification(result: dict[str, Any]) -> Classification:
     return Classification._make(result[field] for field in Classification._fields)
 
@@ -94,7 +91,7 @@ def _hits(result: dict[str, Any]) -> list[Hit]:
 
 def request[T](method: str, read: Callable[[Any], T] = _as_is, /, **params: Any) -> Call[T]:
     given = {name: value for name, value in params.items() if value is not None}
-    return Call(method, given, read, is_turn=method in ("generate", "session.chat", "session.choose"))
+    return Call(method, given, read, is_turn=method in TURNS)
 
 
 def generate_call(messages: Sequence[Mapping[str, Any]] | None, options: GenerateOptions) -> Call[Reply]:
@@ -110,6 +107,13 @@ def abort_call(turn: Call[Reply], keep_chars: int | None, keep_bytes: int | None
         raise LlmuxdError(Code.INVALID_REQUEST, "generate has no history to keep text in")
     keep = {"keep_chars": keep_chars, "keep_bytes": keep_bytes}
     return request("session.abort", count, session=turn.params["session"], stream=turn.tag, **keep)
+
+
+def _embed_steps(texts: Sequence[str], model: str | None, settings: Scheduling) -> Steps[PackedVectors]:
+    whole: Call[dict[str, Any]] = request("embed", texts=texts, model=model, encoding="float32", **settings)
+    results = yield from in_batches(whole, "texts")
+    vectors = [vector for result in results for vector in result["vectors"]]
+    return PackedVectors(vectors, sum(result["usage"]["prompt_tokens"] for result in results))
 
 
 class ClientOperations:
@@ -169,9 +173,15 @@ class ClientOperations:
         self, texts: Sequence[str], model: str | None = None, **settings: Unpack[Scheduling]
     ) -> Steps[list[list[float]]]:
         """A vector of unit length for each text, however many there are."""
-        whole = request("embed", _vectors, texts=texts, model=model, encoding="float32", **settings)
-        batches = yield from in_batches(whole, "texts")
-        return [vector for batch in batches for vector in batch]
+        embedded = yield from _embed_steps(texts, model, settings)
+        return list(map(unpack_vector, embedded.vectors))
+
+    @operation
+    def embed_packed(
+        self, texts: Sequence[str], model: str | None = None, **settings: Unpack[Scheduling]
+    ) -> Steps[PackedVectors]:
+        """`embed` in an eighth of the memory, with the count of tokens."""
+        return _embed_steps(texts, model, settings)
 
     @operation
     def collections(self) -> Call[list[CollectionInfo]]:
@@ -216,7 +226,7 @@ class CollectionOperations:
 
     @operation
     def remove(self, ids: Sequence[str] | None = None) -> Call[int]:
-        """Removes those items. Without `ids`, it erases the collection."""
+        """Removes those items, and counts the rest. Without `ids`, it erases the collection."""
         return request("collection.remove", itemgetter("count"), name=self.name, ids=ids)
 
 
@@ -224,7 +234,7 @@ class SessionOperations:
     def __init__(self, opened: dict[str, Any], name: str | None) -> None:
         self.id: int = opened["session"]
         self.resumed: bool = opened.get("resumed", False)
-        # How much of the window the tools and the system prompt take. A fork is not told.
+        # The tokens that describe tools, and all that never leave the window. A fork is not told.
         self.tool_tokens: int | None = opened.get("tool_tokens")
         self.system_tokens: int | None = opened.get("system_tokens")
         self.name = name

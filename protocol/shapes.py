@@ -1,5 +1,6 @@
 """What the clients take and give back."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -57,6 +58,15 @@ class Choice(NamedTuple):
     choice: str | None
     index: int | None  # type: ignore[assignment]  # the wire's name hides tuple.index
     probabilities: list[float]
+
+
+class PackedVectors(NamedTuple):
+    vectors: list[bytes]  # each as little-endian 32-bit floats
+    prompt_tokens: int
+
+
+def unpack_vector(packed: bytes) -> list[float]:
+    return list(struct.unpack(f"<{len(packed) // 4}f", packed))
 
 
 class Stored(int):

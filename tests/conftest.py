@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import Daemon
-from support.models import granite_model_path, smol_model_path
+from support.models import granite_model_path, minilm_model_path, smol_model_path
 
 # A run started in the background ignores SIGINT, and so would every program that a test sends Ctrl-C to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -82,3 +82,13 @@ def granite_daemon():
     """The default model as a board runs it."""
     with daemon_factory() as start:
         yield start(granite_model_path(), memory="400M")
+
+
+@pytest.fixture(scope="module")
+def minilm_daemon(smol_model, tmp_path_factory):
+    """Its default model embeds, `smollm2` chats, and its limit on a message is easy to reach."""
+    directory = tmp_path_factory.mktemp("minilm")
+    for path in (minilm_model_path(), smol_model):
+        (directory / path.name).symlink_to(path)
+    with daemon_factory() as start:
+        yield start(directory / minilm_model_path().name, model_dir=directory, message_bytes="64K")

@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from llmuxd import AsyncClient, Code, LlmuxdError
+from llmuxd.tools.soak.tiny_models import write_tiny_adapter
 from support.shelf import ALIAS, ALIASED, BRIEFLY, loaded
+from support.turns import WEATHER_TOOL
 
 HELLO = [{"role": "user", "text": "hello"}]
 
@@ -22,6 +24,19 @@ def test_model_selects_on_every_call_that_takes_it(shelf):
         with pytest.raises(LlmuxdError) as refusal:
             client.tokenize("hello", model="absent")
         assert (refusal.value.code, ALIASED in refusal.value.details["known"]) == (Code.NOT_FOUND, True)
+
+
+def test_a_session_takes_an_adapter_examples_and_calls(shelf):
+    write_tiny_adapter(shelf.options["model_dir"] / "tuned.gguf")
+    calls = [{"name": "get_weather", "arguments": {"city": "Oslo"}}]
+    with shelf.client() as client:
+        plain = client.open(tools=[WEATHER_TOOL])
+        examples = [*HELLO, {"role": "assistant", "text": "hi"}]
+        session = client.open(adapter="tuned", tools=[WEATHER_TOOL], examples=examples)
+        assert 0 < session.tool_tokens < plain.system_tokens < session.system_tokens
+        session.append("user", "Is it raining in Oslo?")
+        session.append("assistant", tool_calls=calls)
+        assert (session.history()[-1]["tool_calls"], session.info()["adapter"]) == (calls, "tuned")
 
 
 def test_a_hold_keeps_turns_waiting_until_its_client_closes(shelf):

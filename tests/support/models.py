@@ -10,3 +10,7 @@ def smol_model_path():
 
 def granite_model_path():
     return pull_recipe(RECIPES["granite"])
+
+
+def minilm_model_path():
+    return pull_recipe(RECIPES["minilm"])
