@@ -1,6 +1,7 @@
 /* Scenarios for test_c_client.py: c_client_checks NAME [ARGUMENT]. The socket is LLMUXD_SOCKET. */
 #include "internal.h"
 
+#include <math.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -72,6 +73,7 @@ static void chat_and_choose(void) {
     CHECK(choice.index == 1 && choice.probabilities[0] + choice.probabilities[1] > 0.999);
     CHECK(!llmuxd_chat(client, session, CAPITAL, &options, &reply, &error));
     CHECK(strstr(reply.text, "Paris") && !strcmp(reply.text, heard.text) && reply.size == strlen(reply.text));
+    CHECK(reply.confidence == LLMUXD_NO_CONFIDENCE);
     CHECK(heard.num_pieces > 1 && reply.prompt_tokens > 8 && reply.completion_tokens > 1 &&
           reply.total_ms > 0);
     llmuxd_reply_free(&reply);
@@ -88,6 +90,7 @@ static void losses_are_told(void) {
                                    .single_call = true};
     CHECK(!llmuxd_chat(client, session, "What is 2 + 2?", &options, &reply, &error));
     CHECK(!strcmp(reply.text, "1000000") && !strcmp(reply.adjusted, "[\"\"]"));
+    CHECK(reply.confidence >= 0 && reply.confidence <= 1);
     llmuxd_reply_free(&reply);
     options = (llmuxd_turn_options){.tool_name = "absent"};
     FAILS(llmuxd_chat(client, session, "Hi", &options, &reply, &error), "invalid_request");
@@ -182,6 +185,140 @@ static void tools(void) {
     printf("%s %s", reply.tool_calls[0].name, reply.tool_calls[0].arguments);
 }
 
+/* `argument` has get_weather and get_time. Prints the tools that two subsets lead to. */
+static void examples_and_calls(void) {
+    llmuxd_opened opened, bare;
+    llmuxd_tool_call call = {"get_weather", "{"};
+    llmuxd_session_options options = {.system = "Be brief.",
+                                      .tools = argument,
+                                      .examples =
+                                          "[{\"role\": \"user\", \"text\": \"My cat is called Pixel.\"},"
+                                          " {\"role\": \"assistant\", \"text\": \"Noted.\"}]"};
+    llmuxd_turn_options turn = {.tool_choice = "none", .max_tokens = 24};
+    CHECK(!llmuxd_open_counting(client, &options, &opened, &error) && !opened.resumed);
+    CHECK(opened.tool_tokens && opened.system_tokens > opened.tool_tokens);
+    session = opened.session;
+    options.examples = NULL;
+    CHECK(!llmuxd_open_counting(client, &options, &bare, &error));
+    CHECK(bare.system_tokens < opened.system_tokens);
+
+    CHECK(!llmuxd_append(client, session, "user", "What is the weather in Oslo?", &error));
+    FAILS(llmuxd_append_calls(client, session, NULL, &call, 1, NULL, &error), "invalid_request");
+    call.arguments = "{\"city\": \"Oslo\"}";
+    CHECK(!llmuxd_append_calls(client, session, NULL, &call, 1, NULL, &error));
+    CHECK(!llmuxd_append(client, session, "tool", "{\"celsius\": 17}", &error));
+    CHECK(!llmuxd_chat(client, session, NULL, &turn, &reply, &error) && strstr(reply.text, "17"));
+
+    for (int i = 0; i < 2; i++) {
+        const char *const names[] = {i ? "get_time" : "get_weather", NULL};
+        turn = (llmuxd_turn_options){.tool_names = names, .tool_choice = i ? "required" : NULL};
+        llmuxd_reply_free(&reply);
+        CHECK(!llmuxd_open(client, &(llmuxd_session_options){.tools = argument}, &session, NULL, &error));
+        CHECK(!llmuxd_chat(client, session, "What is the weather in Rome?", &turn, &reply, &error));
+        CHECK(reply.num_tool_calls && reply.confidence >= 0);
+        printf("%s ", reply.tool_calls[0].name);
+    }
+}
+
+static double cosine(const llmuxd_vectors *vectors, size_t first, size_t second) {
+    double sum = 0;
+    for (size_t i = 0, size = vectors->dimensions; i < size; i++)
+        sum += vectors->values[first * size + i] * vectors->values[second * size + i];
+    return sum;
+}
+
+static void embeddings(void) {
+    enum { MANY = 300 };
+    static char padded[5000] = "rain", endless[2000];
+    const char *texts[MANY + 1] = {"a small cat", "a kitten", "the tax return"};
+    llmuxd_text_options options = {.model = "minilm", .priority = "interactive", .timeout_ms = 120000};
+    llmuxd_vectors vectors;
+    CHECK(!llmuxd_embed(client, texts + MANY, NULL, &vectors, &error) && !vectors.num_vectors);
+    /* More texts than one request takes, and then more bytes. */
+    memset(padded + 4, ' ', sizeof padded - 5);
+    for (size_t i = 3; i < MANY; i++) texts[i] = padded;
+    texts[MANY - 1] = texts[0];
+    CHECK(!llmuxd_embed(client, texts, &options, &vectors, &error));
+    CHECK(vectors.num_vectors == MANY && vectors.dimensions == 384 && vectors.prompt_tokens > 3 * MANY);
+    CHECK(fabs(cosine(&vectors, 0, MANY - 1) - 1) < 0.01 && cosine(&vectors, 0, 1) > cosine(&vectors, 0, 2));
+    llmuxd_vectors_free(&vectors);
+    for (size_t i = 0; i < sizeof endless - 1; i++) endless[i] = "a "[i % 2];
+    texts[MANY - 2] = endless;
+    FAILS(llmuxd_embed(client, texts, NULL, &vectors, &error), "too_large");
+    CHECK(error.index == MANY - 2 && error.asked > error.limit && !vectors.values);
+}
+
+static void note_label(const llmuxd_classification *found, const llmuxd_error *failure, void *user) {
+    strcpy(user, failure ? failure->code : found->label);
+}
+
+static void note_best_hit(const llmuxd_hit_list *list, const llmuxd_error *failure, void *user) {
+    strcpy(user, failure ? failure->code : list->hits[0].id);
+}
+
+static void collections(void) {
+    const llmuxd_item items[] = {
+        {"turn on the lamp", "light", "lamp"},  {"switch the lights off", "light", NULL},
+        {"dim the lights", "light", NULL},      {"play some jazz", "music", NULL},
+        {"put on a song", "music", NULL},       {"play my playlist", "music", NULL},
+        {"thanks, that is all", NULL, "thanks"}};
+    llmuxd_stored stored;
+    llmuxd_classification found;
+    llmuxd_hit_list hits;
+    llmuxd_collection_list list;
+    char label[32] = "", id[32] = "", refused[32] = "";
+    CHECK(!llmuxd_put(client, "c", items, 7, NULL, &stored, &error) && stored.count == 7 &&
+          stored.embedded == 7);
+    CHECK(!llmuxd_put(client, "c", items, 2, NULL, &stored, &error) && stored.count == 7 && !stored.embedded);
+    FAILS(llmuxd_put(client, "c", &(llmuxd_item){0}, 1, NULL, NULL, &error), "invalid_request");
+
+    CHECK(!llmuxd_classify(client, "c", "turn the lights on", NULL, &found, &error));
+    CHECK(!strcmp(found.label, "light") && found.confidence >= found.threshold && found.num_labels == 2);
+    CHECK(!strcmp(found.ranking[1].label, "music") && found.ranking[1].score < found.confidence);
+    llmuxd_classification_free(&found);
+    llmuxd_text_options strict = {.threshold = &(double){0.999}};
+    CHECK(!llmuxd_classify(client, "c", "turn the lights on", &strict, &found, &error) && !found.label);
+    llmuxd_classification_free(&found);
+    CHECK(!llmuxd_search(client, "c", "thank you", &(llmuxd_text_options){.limit = 2}, &hits, &error));
+    CHECK(hits.num_hits == 2 && !strcmp(hits.hits[0].text, items[6].text) && !hits.hits[0].label);
+    CHECK(hits.hits[1].label && hits.hits[0].score > hits.hits[1].score);
+    llmuxd_hit_list_free(&hits);
+
+    CHECK(!llmuxd_classify_start(client, "c", "play a song", &(llmuxd_text_options){.user = label},
+                                 note_label, &error));
+    CHECK(!llmuxd_search_start(client, "c", "lamp on", &(llmuxd_text_options){.user = id}, note_best_hit,
+                               &error));
+    CHECK(!llmuxd_search_start(client, "absent", "lamp", &(llmuxd_text_options){.user = refused},
+                               note_best_hit, &error));
+    while (!label[0] || !id[0] || !refused[0]) CHECK(!pump());
+    CHECK(!strcmp(label, "music") && !strcmp(id, "lamp") && !strcmp(refused, "not_found"));
+
+    CHECK(!llmuxd_put(client, "c", items, 3, &(llmuxd_text_options){.replace = true}, NULL, &error));
+    CHECK(!llmuxd_remove(client, "c", (const char *const[]){"lamp", NULL}, NULL, &error));
+    CHECK(!llmuxd_collections(client, &list, &error) && list.num_collections == 1);
+    CHECK(!strcmp(list.collections->name, "c") && strstr(list.collections->model, "MiniLM"));
+    CHECK(list.collections->count == 2);
+    llmuxd_collection_list_free(&list);
+    CHECK(!llmuxd_remove(client, "c", NULL, NULL, &error));
+    CHECK(!llmuxd_collections(client, &list, &error) && !list.num_collections);
+}
+
+/* Prints each model's problem. The adapter `argument` must change a reply. */
+static void adapter_and_problems(void) {
+    llmuxd_model_list list;
+    llmuxd_reply plain;
+    llmuxd_turn_options briefly = {.max_tokens = 12};
+    llmuxd_session_options options = {.system = "Be brief.", .adapter = argument};
+    CHECK(!llmuxd_chat(client, session, "hello", &briefly, &plain, &error));
+    CHECK(!llmuxd_open(client, &options, &session, NULL, &error));
+    CHECK(!llmuxd_chat(client, session, "hello", &briefly, &reply, &error) && strcmp(reply.text, plain.text));
+    llmuxd_reply_free(&plain);
+    CHECK(!llmuxd_models(client, &list, &error));
+    for (const llmuxd_model *model = list.models; model < list.models + list.num_models; model++)
+        if (model->problem) printf("%s: %s\n", model->name, model->problem);
+    llmuxd_model_list_free(&list);
+}
+
 static void note_done(const llmuxd_error *failure, void *user) {
     strcpy(user, failure ? failure->code : "done");
 }
@@ -250,14 +387,19 @@ int main(int argc, char **argv) {
                      {"lost_daemon", lost_daemon},
                      {"tools", tools},
                      {"models_and_sleep", models_and_sleep},
+                     {"examples_and_calls", examples_and_calls},
+                     {"embeddings", embeddings},
+                     {"collections", collections},
+                     {"adapter_and_problems", adapter_and_problems},
                      {NULL, NULL}};
     size_t chosen = 0;
     CHECK(argc > 1);
     if (!strcmp(argv[1], "json")) return convert_json(argv + 2), 0;
     argument = argv[2];
     CHECK(client = llmuxd_connect(NULL, 50, &error));
-    CHECK(!llmuxd_open(client, &(llmuxd_session_options){.system = "Be brief."}, &session, NULL, &error));
     while (strcmp(scenarios[chosen].name, argv[1])) CHECK(scenarios[++chosen].name);
+    if (scenarios[chosen].run != embeddings && scenarios[chosen].run != collections)
+        CHECK(!llmuxd_open(client, &(llmuxd_session_options){.system = "Be brief."}, &session, NULL, &error));
     scenarios[chosen].run();
     llmuxd_reply_free(&reply);
     llmuxd_disconnect(client);

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from llmuxd.tools.soak.tiny_models import write_tiny_adapter
 from support.models import granite_model_path
 from support.shelf import ALIAS, ALIASED
 from support.turns import WEATHER_TOOL
@@ -70,6 +71,20 @@ def test_tool_calls_arrive_as_json(check, start_daemon):
     daemon = start_daemon(granite_model_path(), memory="420M")
     name, arguments = check(daemon.socket, "tools", json.dumps([WEATHER_TOOL])).split(" ", 1)
     assert (name, json.loads(arguments)) == ("get_weather", {"city": "Oslo"})
+    tools = json.dumps([WEATHER_TOOL, {"name": "get_time"}])
+    assert check(daemon.socket, "examples_and_calls", tools) == "get_weather get_time "
+
+
+@pytest.mark.parametrize("scenario", ["embeddings", "collections"])
+def test_retrieval(check, minilm_daemon, scenario):
+    assert check(minilm_daemon.socket, scenario) == ""
+
+
+def test_an_adapter_is_used_and_a_broken_file_is_told(check, shelf):
+    write_tiny_adapter(shelf.options["model_dir"] / "tuned.gguf")
+    (shelf.options["model_dir"] / "broken.gguf").write_text("not a model")
+    [line] = check(shelf.socket, "adapter_and_problems", "tuned").splitlines()
+    assert line.startswith("broken: ") and "GGUF" in line
 
 
 def test_models_sleep_and_wake(check, shelf):

@@ -10,7 +10,8 @@ CFLAGS ?= -O2
 MSGPACK := $(shell $(PKG_CONFIG) --exists msgpack-c && echo msgpack-c || echo msgpack)
 FLAGS = -std=c99 -Wall -Wextra -Wpedantic -fPIC -pthread $(shell $(PKG_CONFIG) --cflags $(MSGPACK)) $(CFLAGS)
 LIBS = $(shell $(PKG_CONFIG) --libs $(MSGPACK))
-OBJECTS = $(addprefix $(BUILD)/,connection.o dial.o json.o methods.o models.o values.o)
+PARTS = batches collections connection dial embed json methods models queries values
+OBJECTS = $(PARTS:%=$(BUILD)/%.o)
 
 all: $(BUILD)/libllmuxd.a $(BUILD)/example
 

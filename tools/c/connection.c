@@ -62,6 +62,8 @@ uint32_t lx_latest_turn(llmuxd *client, uint64_t session) {
     return tag;
 }
 
+uint64_t lx_message_limit(const llmuxd *client) { return client->message_limit; }
+
 static void wait_for(const llmuxd *client, short events, int timeout_ms) {
     struct pollfd target = {.fd = client->fd, .events = events};
     poll(&target, 1, timeout_ms);
@@ -154,6 +156,7 @@ static void read_error(llmuxd_error *error, msgpack_object code, msgpack_object 
     error->free = lx_integer(lx_field(details, "free"));
     error->limit = lx_integer(lx_field(details, "limit"));
     error->session = lx_integer(lx_field(details, "session"));
+    error->index = lx_integer(lx_field(details, "index"));
 }
 
 static void handle_response(llmuxd *client, msgpack_object message) {

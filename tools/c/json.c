@@ -124,17 +124,21 @@ static bool parse_value(parser *p, int depth) {
     return end_sized(p, body, count);
 }
 
-void lx_put_json(lx_params *params, const char *key, const char *json) {
+void lx_pack_json(lx_params *params, const char *what, const char *json) {
     parser p = {json, params};
-    if (!json) return;
-    lx_key(params, key);
     take(&p, "\xEF\xBB\xBF"); /* an editor's byte order mark */
     locale_t previous = enter_c_locale();
     bool valid = parse_value(&p, 0) && take(&p, "") && !*p.at;
     leave_c_locale(previous);
     if (!valid && !params->error.code[0])
-        lx_fail(&params->error, "invalid_request", "%s is not JSON of at most %d levels: see byte %td", key,
+        lx_fail(&params->error, "invalid_request", "%s is not JSON of at most %d levels: see byte %td", what,
                 MAX_DEPTH, p.at - json);
+}
+
+void lx_put_json(lx_params *params, const char *key, const char *json) {
+    if (!json) return;
+    lx_key(params, key);
+    lx_pack_json(params, key, json);
 }
 
 static void print_string(FILE *out, msgpack_object_str string) {

@@ -3,11 +3,6 @@
 
 static const llmuxd_turn_options default_turn = {.temperature = LLMUXD_DEFAULT_TEMPERATURE};
 
-typedef struct {
-    uint64_t *session;
-    bool *resumed;
-} opened;
-
 static lx_call begin(llmuxd *client, lx_params *params, uint64_t session) {
     lx_call call = lx_begin(client, params);
     lx_put_integer(params, "session", session);
@@ -15,20 +10,32 @@ static lx_call begin(llmuxd *client, lx_params *params, uint64_t session) {
 }
 
 static int read_opened(msgpack_object result, void *target, llmuxd_error *error) {
-    opened *out = target;
+    llmuxd_opened *opened = target;
     (void)error;
-    *out->session = lx_integer(lx_field(result, "session"));
-    if (out->resumed) *out->resumed = lx_flag(lx_field(result, "resumed"));
+    opened->session = lx_integer(lx_field(result, "session"));
+    opened->resumed = lx_flag(lx_field(result, "resumed"));
+    opened->system_tokens = (uint32_t)lx_integer(lx_field(result, "system_tokens"));
+    opened->tool_tokens = (uint32_t)lx_integer(lx_field(result, "tool_tokens"));
     return 0;
 }
 
 int llmuxd_open(llmuxd *client, const llmuxd_session_options *options, uint64_t *session, bool *resumed,
                 llmuxd_error *error) {
+    llmuxd_opened opened;
+    if (llmuxd_open_counting(client, options, &opened, error)) return -1;
+    *session = opened.session;
+    if (resumed) *resumed = opened.resumed;
+    return 0;
+}
+
+int llmuxd_open_counting(llmuxd *client, const llmuxd_session_options *options, llmuxd_opened *opened,
+                         llmuxd_error *error) {
     lx_params params;
-    opened out = {session, resumed};
     lx_call call = lx_begin(client, &params);
     if (options) {
         lx_put_text(&params, "model", options->model);
+        lx_put_text(&params, "adapter", options->adapter);
+        lx_put_json(&params, "examples", options->examples);
         lx_put_text(&params, "system", options->system);
         lx_put_text(&params, "name", options->name);
         lx_put_json(&params, "tools", options->tools);
@@ -39,7 +46,7 @@ int llmuxd_open(llmuxd *client, const llmuxd_session_options *options, uint64_t 
         lx_put_integer(&params, "window", options->window);
         lx_put_integer(&params, "idle_timeout_ms", options->idle_timeout_ms);
     }
-    return lx_run(client, call, "session.open", &params, read_opened, &out, error);
+    return lx_run(client, call, "session.open", &params, read_opened, opened, error);
 }
 
 static lx_call begin_turn(llmuxd *client, lx_params *params, uint64_t session, const char *text,
@@ -50,6 +57,23 @@ static lx_call begin_turn(llmuxd *client, lx_params *params, uint64_t session, c
     lx_put_text(params, "priority", options->priority);
     lx_put_integer(params, "timeout_ms", options->timeout_ms);
     return call;
+}
+
+static void put_tool_choice(lx_params *params, const llmuxd_turn_options *options) {
+    const char *mode = options->tool_choice ? options->tool_choice : "auto";
+    bool is_required = !strcmp(mode, "required");
+    if (options->tool_name) {
+        msgpack_pack_map(lx_key(params, "tool_choice"), 1);
+        lx_pack_entry(&params->packer, "name", options->tool_name);
+    } else if (options->tool_names && (is_required || !strcmp(mode, "auto"))) {
+        msgpack_pack_map(lx_key(params, "tool_choice"), 2);
+        lx_pack_text(&params->packer, "names", strlen("names"));
+        lx_pack_texts(&params->packer, options->tool_names, lx_count_texts(options->tool_names));
+        lx_pack_text(&params->packer, "required", strlen("required"));
+        (is_required ? msgpack_pack_true : msgpack_pack_false)(&params->packer);
+    } else {
+        lx_put_text(params, "tool_choice", options->tool_choice);
+    }
 }
 
 static lx_call begin_chat(llmuxd *client, lx_params *params, uint64_t session, const char *text,
@@ -73,14 +97,7 @@ static lx_call begin_chat(llmuxd *client, lx_params *params, uint64_t session, c
     lx_put_texts(params, "stop", options->stop);
     lx_put_json(params, "json_schema", options->json_schema);
     lx_put_text(params, "grammar", options->grammar);
-    if (options->tool_name) {
-        msgpack_packer *choice = lx_key(params, "tool_choice");
-        msgpack_pack_map(choice, 1);
-        lx_pack_text(choice, "name", strlen("name"));
-        lx_pack_text(choice, options->tool_name, strlen(options->tool_name));
-    } else {
-        lx_put_text(params, "tool_choice", options->tool_choice);
-    }
+    put_tool_choice(params, options);
     if (options->single_call) msgpack_pack_false(lx_key(params, "parallel_tool_calls"));
     lx_put_text(params, "turn_id", options->turn_id);
     return call;
@@ -97,17 +114,11 @@ void llmuxd_reply_free(llmuxd_reply *reply) {
     memset(reply, 0, sizeof *reply);
 }
 
-static bool read_tool_calls(msgpack_object calls, llmuxd_reply *reply) {
-    if (lx_length(calls) && !(reply->tool_calls = calloc(lx_length(calls), sizeof *reply->tool_calls)))
-        return false;
-    reply->num_tool_calls = lx_length(calls);
-    for (size_t i = 0; i < reply->num_tool_calls; i++) {
-        llmuxd_tool_call *call = &reply->tool_calls[i];
-        call->name = lx_duplicate(lx_field(lx_item(calls, i), "name"));
-        call->arguments = lx_to_json(lx_field(lx_item(calls, i), "arguments"));
-        if (!call->name || !call->arguments) return false;
-    }
-    return true;
+static bool read_tool_call(msgpack_object entry, void *target) {
+    llmuxd_tool_call *call = target;
+    call->name = lx_duplicate(lx_field(entry, "name"));
+    call->arguments = lx_to_json(lx_field(entry, "arguments"));
+    return call->name && call->arguments;
 }
 
 static int read_reply(msgpack_object result, void *target, llmuxd_error *error) {
@@ -125,9 +136,13 @@ static int read_reply(msgpack_object result, void *target, llmuxd_error *error) 
     reply->prefill_ms = lx_real(lx_field(timing, "prefill_ms"));
     reply->first_token_ms = lx_real(lx_field(timing, "first_token_ms"));
     reply->total_ms = lx_real(lx_field(timing, "total_ms"));
-    msgpack_object adjusted = lx_field(result, "adjusted");
+    msgpack_object confidence = lx_field(result, "confidence"), adjusted = lx_field(result, "adjusted");
+    reply->confidence = confidence.type == MSGPACK_OBJECT_NIL ? LLMUXD_NO_CONFIDENCE : lx_real(confidence);
+    bool has_calls;
+    reply->tool_calls = lx_read_array(lx_field(result, "tool_calls"), read_tool_call,
+                                      sizeof *reply->tool_calls, &reply->num_tool_calls, &has_calls);
     bool has_adjusted = !lx_length(adjusted) || (reply->adjusted = lx_to_json(adjusted));
-    if (reply->text && has_adjusted && read_tool_calls(lx_field(result, "tool_calls"), reply)) return 0;
+    if (reply->text && has_adjusted && has_calls) return 0;
     llmuxd_reply_free(reply);
     return lx_fail(error, "out_of_memory", "no memory for the reply");
 }
@@ -212,6 +227,22 @@ int llmuxd_append_counting(llmuxd *client, uint64_t session, const char *role, c
     lx_call call = begin(client, &params, session);
     lx_put_text(&params, "role", role);
     lx_put_text(&params, "text", text);
+    return lx_run(client, call, "session.append", &params, read_dropped_turns, dropped_turns, error);
+}
+
+int llmuxd_append_calls(llmuxd *client, uint64_t session, const char *text, const llmuxd_tool_call *calls,
+                        size_t num_calls, uint32_t *dropped_turns, llmuxd_error *error) {
+    lx_params params;
+    lx_call call = begin(client, &params, session);
+    lx_put_text(&params, "role", "assistant");
+    lx_put_text(&params, "text", text);
+    msgpack_pack_array(lx_key(&params, "tool_calls"), num_calls);
+    for (size_t i = 0; i < num_calls; i++) {
+        msgpack_pack_map(&params.packer, 1 + !!calls[i].name);
+        lx_pack_entry(&params.packer, "name", calls[i].name);
+        lx_pack_text(&params.packer, "arguments", strlen("arguments"));
+        lx_pack_json(&params, "arguments", calls[i].arguments ? calls[i].arguments : "{}");
+    }
     return lx_run(client, call, "session.append", &params, read_dropped_turns, dropped_turns, error);
 }
 

@@ -7,12 +7,14 @@ void llmuxd_model_list_free(llmuxd_model_list *list) {
         for (char **alias = model->aliases; alias && *alias; alias++) free(*alias);
         free(model->aliases);
         free(model->name);
+        free(model->problem);
     }
     free(list->models);
     memset(list, 0, sizeof *list);
 }
 
-static bool read_model(msgpack_object info, llmuxd_model *model) {
+static bool read_model(msgpack_object info, void *target) {
+    llmuxd_model *model = target;
     msgpack_object aliases = lx_field(info, "aliases");
     lx_copy(model->kind, sizeof model->kind, lx_field(info, "kind"));
     model->loaded = lx_flag(lx_field(info, "loaded"));
@@ -24,17 +26,14 @@ static bool read_model(msgpack_object info, llmuxd_model *model) {
     bool is_whole = model->name && model->aliases;
     for (size_t i = 0; is_whole && i < lx_length(aliases); i++)
         is_whole = (model->aliases[i] = lx_duplicate(lx_item(aliases, i))) != NULL;
-    return is_whole;
+    return is_whole && lx_read_optional(lx_field(info, "problem"), &model->problem);
 }
 
 static int read_models(msgpack_object result, void *target, llmuxd_error *error) {
     llmuxd_model_list *list = target;
-    msgpack_object models = lx_field(result, "models");
-    list->models = calloc(lx_length(models), sizeof *list->models);
-    list->num_models = list->models ? lx_length(models) : 0;
-    bool is_whole = list->num_models == lx_length(models);
-    for (size_t i = 0; is_whole && i < list->num_models; i++)
-        is_whole = read_model(lx_item(models, i), &list->models[i]);
+    bool is_whole;
+    list->models = lx_read_array(lx_field(result, "models"), read_model, sizeof *list->models,
+                                 &list->num_models, &is_whole);
     if (is_whole) return 0;
     llmuxd_model_list_free(list);
     return lx_fail(error, "out_of_memory", "no memory for the list of models");

@@ -74,6 +74,19 @@ char *lx_duplicate(msgpack_object value) {
     return copy;
 }
 
+bool lx_read_optional(msgpack_object value, char **text) {
+    return value.type == MSGPACK_OBJECT_NIL || (*text = lx_duplicate(value));
+}
+
+void *lx_read_array(msgpack_object array, bool (*read)(msgpack_object value, void *entry), size_t size,
+                    size_t *count, bool *is_whole) {
+    char *entries = lx_length(array) ? calloc(lx_length(array), size) : NULL;
+    *count = entries ? lx_length(array) : 0;
+    *is_whole = *count == lx_length(array);
+    for (size_t i = 0; *is_whole && i < *count; i++) *is_whole = read(lx_item(array, i), entries + i * size);
+    return entries;
+}
+
 /* Notes a failed allocation, so that no caller has to check each value that it packs. */
 static int write_params(void *data, const char *bytes, size_t size) {
     lx_params *params = data;
@@ -93,6 +106,23 @@ void lx_pack_text(msgpack_packer *packer, const char *text, size_t size) {
     msgpack_pack_str_body(packer, text, size);
 }
 
+void lx_pack_entry(msgpack_packer *packer, const char *key, const char *text) {
+    if (!text) return;
+    lx_pack_text(packer, key, strlen(key));
+    lx_pack_text(packer, text, strlen(text));
+}
+
+size_t lx_count_texts(const char *const *texts) {
+    size_t count = 0;
+    while (texts && texts[count]) count++;
+    return count;
+}
+
+void lx_pack_texts(msgpack_packer *packer, const char *const *texts, size_t count) {
+    msgpack_pack_array(packer, count);
+    for (size_t i = 0; i < count; i++) lx_pack_text(packer, texts[i], strlen(texts[i]));
+}
+
 msgpack_packer *lx_key(lx_params *params, const char *key) {
     params->num_fields++;
     lx_pack_text(&params->packer, key, strlen(key));
@@ -104,11 +134,7 @@ void lx_put_text(lx_params *params, const char *key, const char *text) {
 }
 
 void lx_put_texts(lx_params *params, const char *key, const char *const *texts) {
-    size_t count = 0;
-    if (!texts) return;
-    while (texts[count]) count++;
-    msgpack_pack_array(lx_key(params, key), count);
-    for (size_t i = 0; i < count; i++) lx_pack_text(&params->packer, texts[i], strlen(texts[i]));
+    if (texts) lx_pack_texts(lx_key(params, key), texts, lx_count_texts(texts));
 }
 
 void lx_put_integer(lx_params *params, const char *key, uint64_t value) {
