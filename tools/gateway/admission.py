@@ -13,6 +13,8 @@ _TURNS_BYTES = 8 * MIB
 _LIGHT_BYTES = 128 * KIB
 _BYTES_PER_CHARACTER = 4
 _BYTES_PER_VALUE = 128
+# Of 768 dimensions, which is as many as a model for a board has.
+_BYTES_PER_VECTOR = 3 * KIB
 
 
 def weigh(payload: bytearray, head_bytes: int) -> int:
@@ -22,6 +24,11 @@ def weigh(payload: bytearray, head_bytes: int) -> int:
     if weight > _TURNS_BYTES:
         raise Failure(413, "too_large", f"the body holds too many JSON values: about {num_values}")
     return weight
+
+
+def with_vectors(weight: int, num_vectors: int) -> int:
+    """The weight of a request together with its answer. The heaviest is still served, on its own."""
+    return min(_TURNS_BYTES, weight + num_vectors * _BYTES_PER_VECTOR)
 
 
 class Admission:

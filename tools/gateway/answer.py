@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from llmuxd import Reply
 from llmuxd.protocol.shapes import ToolCall
 from llmuxd.tools.gateway.failures import Failure
+from llmuxd.tools.gateway.parameters import without_nulls
 
 
 class Answer(Protocol):
@@ -37,4 +38,4 @@ def is_cut_short(reply: Reply) -> bool:
 
 
 def extra_fields(reply: Reply) -> dict[str, Any]:
-    return {"adjusted": reply.adjusted} if reply.adjusted else {}
+    return without_nulls({"adjusted": reply.adjusted or None, "confidence": reply.confidence})

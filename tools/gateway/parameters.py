@@ -98,6 +98,10 @@ def _flattened(body: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
+def named_model(given: Mapping[str, Any]) -> str | None:
+    return given["model"] if isinstance(given.get("model"), str) else None
+
+
 def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 

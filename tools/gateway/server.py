@@ -11,8 +11,9 @@ import resource
 import signal
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -21,15 +22,16 @@ from llmuxd import AsyncClient, AsyncStream, LlmuxdError
 from llmuxd.protocol.address import SocketPath
 from llmuxd.protocol.status import ModelInfo
 from llmuxd.tools.gateway.access import check_access
-from llmuxd.tools.gateway.admission import MAX_TURNS, Admission, weigh
+from llmuxd.tools.gateway.admission import MAX_TURNS, Admission, weigh, with_vectors
 from llmuxd.tools.gateway.answer import Answer
 from llmuxd.tools.gateway.bodies import Bodies
 from llmuxd.tools.gateway.chat_answer import ChatAnswer
 from llmuxd.tools.gateway.chat_request import read_chat_request
 from llmuxd.tools.gateway.connections import BODY_READ_BYTES, Connection, Connections, head_bytes
+from llmuxd.tools.gateway.embeddings import answer_pieces, embed, read_embedding_request
 from llmuxd.tools.gateway.failures import Failure, from_daemon
 from llmuxd.tools.gateway.log import QuietHandler
-from llmuxd.tools.gateway.models import chat_models, find_model, model_object
+from llmuxd.tools.gateway.models import embedding_model, find_model, in_order, model_object
 from llmuxd.tools.gateway.responses_answer import ResponsesAnswer
 from llmuxd.tools.gateway.responses_request import read_responses_request
 from llmuxd.tools.gateway.translation import TurnRequest
@@ -52,6 +54,7 @@ class Gateway:
         self._routes = [
             web.post("/v1/chat/completions", partial(self._run_turn, read_chat_request, ChatAnswer)),
             web.post("/v1/responses", partial(self._run_turn, read_responses_request, ResponsesAnswer)),
+            web.post("/v1/embeddings", self._embed),
             web.get("/v1/models", self._list_models),
             # The default pattern leaves out braces, which a file's name may have.
             web.get("/v1/models/{name:[^/]+}", self._show_model),
@@ -104,30 +107,30 @@ class Gateway:
         self._admission.follow_daemon(hello["limits"]["connections_per_client"] - _MAX_QUERIES)
         return hello["model"]
 
-    async def _choose_model(self, client: AsyncClient, asked: str | None) -> str:
-        """OpenAI's clients must name some model, so an unknown name means the default."""
+    async def _choose_model(self, client: AsyncClient, turn: TurnRequest) -> tuple[str, dict[str, Any]]:
+        """Who answers, and the parameters that select it. A name that is not known means the default."""
         default = await self._greet(client)
-        if asked is None or asked == default:
-            return default
-        known = find_model(await client.models(), asked)
-        return known["name"] if known else default
+        known = (
+            find_model(await client.models(), turn.model) if turn.model and turn.model != default else None
+        )
+        name = known["name"] if known else default
+        if known and known["kind"] == "adapter":
+            # It was tuned without the schema in its prompt.
+            return name, turn.params | {"adapter": name, "messages": turn.own_messages}
+        return name, turn.params | {"model": name}
 
-    async def _chat_models(self) -> list[ModelInfo]:
+    async def _models(self) -> list[ModelInfo]:
         async with self._query() as client:
             await self._greet(client)
-            return chat_models(await client.models())
+            return in_order(await client.models())
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return web.json_response(
-            {"object": "list", "data": list(map(model_object, await self._chat_models()))}
-        )
+        return web.json_response({"object": "list", "data": list(map(model_object, await self._models()))})
 
     async def _show_model(self, request: web.Request) -> web.Response:
-        model = find_model(await self._chat_models(), request.match_info["name"])
+        model = find_model(await self._models(), request.match_info["name"])
         if model is None:
-            raise Failure(
-                404, "model_not_found", "no chat model has that name: see /v1/models", param="model"
-            )
+            raise Failure(404, "model_not_found", "no model has that name: see /v1/models", param="model")
         return web.json_response(model_object(model))
 
     async def _metrics(self, request: web.Request) -> web.Response:
@@ -145,18 +148,46 @@ class Gateway:
         weight = weigh(payload, head_bytes(request))
         turn = read_request(payload)
         del payload
-        is_interactive = turn.params.get("priority") == "interactive"
+        async with self._admitted(request, weight, turn.params) as client:
+            name, params = await self._choose_model(client, turn)
+            answer = answer_to(turn, name)
+            if turn.stream:
+                return await _send_events(request, client.stream(**params), answer)
+            return web.json_response(answer.whole(await client.generate(**params)))
+
+    async def _embed(self, request: web.Request) -> web.StreamResponse:
+        payload = await self._bodies.read(request)
+        weight = weigh(payload, head_bytes(request))
+        wanted = read_embedding_request(payload)
+        del payload
+        async with self._admitted(request, with_vectors(weight, len(wanted.texts)), wanted.params) as client:
+            default = await self._greet(client)
+            model = embedding_model(await client.models(), wanted.model)
+            embedded = await embed(client, wanted, model)
+            return await _send_json(request, answer_pieces(wanted, model or default, embedded))
+
+    @contextlib.asynccontextmanager
+    async def _admitted(
+        self, request: web.Request, weight: int, params: dict[str, Any]
+    ) -> AsyncIterator[AsyncClient]:
+        is_interactive = params.get("priority") == "interactive"
         with self._admission.place(weight, is_interactive), Connection.of(request).awaiting_turn():
             async with self._connect() as client:
-                model = await self._choose_model(client, turn.model)
-                answer = answer_to(turn, model)
-                if turn.stream:
-                    return await _send_events(request, client.stream(model=model, **turn.params), answer)
-                return web.json_response(answer.whole(await client.generate(model=model, **turn.params)))
+                yield client
 
 
 def _refusal(failure: Failure) -> web.Response:
     return web.json_response(failure.body, status=failure.status, headers=failure.headers)
+
+
+async def _send_json(request: web.Request, pieces: Iterator[str]) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        for piece in pieces:
+            await response.write(piece.encode())
+            await asyncio.sleep(0)  # a write that need not wait lets nobody else in
+    return response
 
 
 async def _send_events(request: web.Request, stream: AsyncStream, answer: Answer) -> web.StreamResponse:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from llmuxd.daemon.decoding.structured.schema import schema_instruction
 from llmuxd.tools.gateway.failures import invalid
 from llmuxd.tools.gateway.messages import Message, add_instruction, for_daemon
-from llmuxd.tools.gateway.parameters import PASSED_ON, json_object, typed, without_nulls
+from llmuxd.tools.gateway.parameters import PASSED_ON, json_object, named_model, typed, without_nulls
 from llmuxd.tools.gateway.tool_options import tool_options
 
 # OpenAI's clients expect no limit when they give none, and the daemon's own default is a short reply.
@@ -22,6 +22,7 @@ class TurnRequest(NamedTuple):
     stream: bool
     include_usage: bool
     echo: dict[str, Any]  # what the answer repeats of the request
+    own_messages: list[dict[str, Any]]  # the caller's, with no schema added
 
 
 def translate(given: dict[str, Any], messages: list[Message], format_param: str) -> TurnRequest:
@@ -32,11 +33,12 @@ def translate(given: dict[str, Any], messages: list[Message], format_param: str)
         params["top_k"] = 0
     stop = given.get("stop", [])
     params["stop"] = [text for text in (stop if isinstance(stop, list) else [stop]) if text != ""]
+    own_messages = for_daemon(messages)
     _add_constraint(params, messages, given, format_param)
     params["messages"] = for_daemon(messages)
     stream = typed(given.get("stream", False), bool, "stream")
-    model = given["model"] if isinstance(given.get("model"), str) else None
-    return TurnRequest(params, model, stream, bool(given.get("stream_options.include_usage")), {})
+    include_usage = bool(given.get("stream_options.include_usage"))
+    return TurnRequest(params, named_model(given), stream, include_usage, {}, own_messages)
 
 
 def _add_constraint(

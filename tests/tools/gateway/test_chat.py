@@ -137,7 +137,7 @@ def test_a_bad_request_names_its_fault(gateway, change, named):
         (COMPLETIONS, b" " * (2**20 + 1), 413),
         (RESPONSES, b"[" + b"{}," * 300_000 + b"{}]", 413),
         (COMPLETIONS, None, 405),
-        ("/v1/embeddings", b"{}", 404),
+        ("/v1/moderations", b"{}", 404),
     ],
     ids=["not JSON", "deep", "large", "many values", "GET", "unknown path"],
 )
@@ -179,7 +179,7 @@ def test_it_reports_a_lost_daemon_and_finds_the_next(start_daemon, smol_model):
 def test_a_path_that_is_not_served_says_what_is(gateway, path):
     message = json.loads(gateway.fetch(path)[1])["error"]["message"]
     assert message.startswith(f"GET {path} is not served")
-    assert "POST /v1/chat/completions, POST /v1/responses, GET /v1/models" in message
+    assert "POST /v1/chat/completions, POST /v1/responses, POST /v1/embeddings, GET /v1/models" in message
     assert "GET /v1/models/{name}," in message
 
 

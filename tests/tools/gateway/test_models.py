@@ -5,7 +5,9 @@ import json
 import openai
 import pytest
 
+from llmuxd.tools.soak.tiny_models import write_tiny_adapter
 from support.gateway import COMPLETIONS, QUESTION, serving
+from support.models import minilm_model_path
 from support.shelf import ALIAS, ALIASED, BRIEFLY, add_model, loaded
 from support.turns import CAPITAL, WEATHER_TOOL
 
@@ -77,3 +79,28 @@ def test_a_model_that_cannot_load_and_a_hold_have_their_statuses(gateway, shelf)
         camera.sleep(hold=True)
         assert ask(gateway, "main", timeout_ms=50) == (504, "timeout")
     assert ask(gateway, "main")[0] == "main"
+
+
+def test_an_adapters_name_selects_it_and_shows_it_no_schema(gateway, shelf):
+    write_tiny_adapter(shelf.options["model_dir"] / "tuned.gguf")
+    schema = {"enum": ["on", "off"]}
+    messages = [{"role": "user", "text": CAPITAL}]
+    with shelf.client() as direct, gateway.openai() as client:
+        expected = direct.generate(messages, adapter="tuned", **BRIEFLY)
+        assert ask(gateway, "Tuned") == ("tuned", expected.text)
+        assert expected.text != ask(gateway, "main")[1]
+        request = QUESTION | {"model": "tuned", "extra_body": {"json_schema": schema}}
+        answer = client.chat.completions.create(**request)
+        assert json.loads(answer.choices[0].message.content) in schema["enum"]
+        assert (answer.usage.prompt_tokens, 0 <= answer.confidence <= 1) == (
+            expected.usage["prompt_tokens"],
+            True,
+        )
+        assert [model.id for model in client.models.list()] == ["main", ALIASED, "tuned"]
+
+
+def test_embeddings_use_the_only_embedding_model(gateway, shelf):
+    status, answer = gateway.fetch("/v1/embeddings", {"input": "hello"})
+    assert (status, "embedding model" in answer) == (404, True)
+    (shelf.options["model_dir"] / "vectors.gguf").symlink_to(minilm_model_path())
+    assert json.loads(gateway.fetch("/v1/embeddings", {"input": "hello"})[1])["model"] == "vectors"
