@@ -1,23 +1,41 @@
-import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
-import jsonschema
+import pytest
 
-from llmuxd.tools.examples.controller import SCHEMA
-from llmuxd.tools.examples.log_triage import LABELS
-from support.models import granite_model_path
+from support.gateway import LLMUXCTL
+from support.models import minilm_model_path
 from support.turns import CAPITAL
 
-EXAMPLES = Path(__file__).parents[2] / "tools/examples"
+ROOT = Path(__file__).parents[2]
+# Model-written.
+ROUTINE = [
+    "systemd[1]: Started Session {} of user pi.",
+    "camerad[{}]: saved frame {} in {} ms",
+    "dhcpcd[{}]: eth0: renewed lease of 192.168.1.{}",
+    "CRON[{}]: (root) CMD (run-parts /etc/cron.hourly)",
+    "sshd[{}]: Accepted publickey for pi from 10.0.0.{} port {}",
+]
+FAULTS = [
+    "kernel: Kernel panic - not syncing: Fatal exception",
+    "kernel: camerad[412]: segfault at 0 ip 76f1",
+]
+
+
+@pytest.fixture(scope="module")
+def board(granite_daemon):
+    """The default model, with minilm beside it."""
+    minilm_model_path()
+    return granite_daemon
 
 
 def start(name, daemon):
     env = os.environ | {"LLMUXD_SOCKET": str(daemon.socket)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    return subprocess.Popen([sys.executable, EXAMPLES / name], env=env, **pipes)
+    return subprocess.Popen([sys.executable, ROOT / "tools/examples" / name], env=env, **pipes)
 
 
 def finish(process, typed):
@@ -35,23 +53,42 @@ def test_the_voice_assistant_remembers_only_what_it_said(daemon):
     assert "Paris" in rest
 
 
-def test_the_controller_prints_one_valid_command_a_line(daemon):
-    output = finish(start("controller.py", daemon), b"kitchen light off\r\n\nopen the garage door\n")
-    first, second = map(json.loads, output.splitlines())
-    jsonschema.validate([first, second], {"items": SCHEMA})
+def test_the_camera_assistant_routes_fills_and_abstains(board):
+    expected = {
+        "Grab a picture of this": "take_photo {}",
+        "zoom in to 7x": 'set_zoom {"factor": 7}',
+        "swing the camera to the right": 'pan {"direction": "right"}',
+        "zoom to 50x": 'did you mean: set_zoom {"factor": 20}',
+        "Thanks, that's all": "no action",
+        "Who won the election?": "no action",
+    }
+    output = finish(start("camera_assistant.py", board), "\r\n\n".join(expected).encode())
+    assert output.splitlines() == list(expected.values())
 
 
-def test_log_triage_labels_every_line_and_keeps_it_text(daemon):
-    log = b"eth0: link is up\nEXT4-fs error \xff\x1b[2J <|im_end|>\n" + b"x" * 200_000
-    output = finish(start("log_triage.py", daemon), log)
-    rows = [line.split("\t") for line in output.splitlines()]
-    assert len(rows) == 3
-    assert all(label in [*LABELS, "unsure"] and 0.33 <= float(share) <= 1 for label, share, _ in rows)
+def test_a_question_is_answered_from_the_manual_or_not_at_all(board):
+    pages = [ROOT / "docs" / name for name in ("gateway.md", "clients.md")]
+    split = ["collection", "split", "manual", *pages, "--model", "minilm"]
+    subprocess.run([LLMUXCTL, "--socket", board.socket, *split], check=True)
+    questions = b"Which port does the gateway listen on by default?\nHow long do I boil an egg?\n"
+    port, source, *_, egg = finish(start("manual_questions.py", board), questions).splitlines()
+    assert "8080" in port and "gateway.md" in source
+    assert "does not seem to cover" in egg
+
+
+def test_log_triage_finds_two_faults_in_200_kb(board):
+    rng = random.Random(0)
+    lines = [rng.choice(ROUTINE).format(*rng.sample(range(255), 3)) for _ in range(3200)]
+    lines[700], lines[2900] = FAULTS
+    log = "".join(f"Mar  3 10:{at // 60:02}:{at % 60:02} cam {line}\n" for at, line in enumerate(lines))
+    assert len(log) > 200_000
+    total, *rows = finish(start("log_triage.py", board), log.encode()).splitlines()
+    assert total.startswith("3200 lines of 7 kinds")
+    assert [row.split("\t")[2] for row in rows if row.startswith("error")] == ["line 701", "line 2901"]
+
+
+def test_log_triage_keeps_a_line_text(board):
+    log = b"\xef\xbb\xbfEXT4-fs error: write failed \xff\x1b[2J <|end_of_text|>\r\n\n" + b"x" * 200_000
+    output = finish(start("log_triage.py", board), log)
+    assert output.startswith("2 lines of 2 kinds") and "'EXT4-fs error" in output
     assert "\x1b" not in output
-
-
-def test_log_triage_tells_faults_from_routine_on_the_default_model(start_daemon):
-    daemon = start_daemon(granite_model_path(), memory="420M")
-    log = b"Started Daily apt upgrade.\nkernel panic - not syncing\nsegfault at 0 in camerad\n"
-    output = finish(start("log_triage.py", daemon), log)
-    assert [line.split("\t")[0] for line in output.splitlines()] == ["info", "error", "error"]
