@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from llmuxd import AsyncClient, AsyncSession, LlmuxdError, Reply
+from llmuxd import AsyncClient, AsyncSession, Code, LlmuxdError, Reply
 from llmuxd.daemon.common.escaping import harmless
 from llmuxd.daemon.observe.console.formatting import COLUMNS, millis
 from llmuxd.daemon.observe.console.views import memory_summary
@@ -34,6 +34,26 @@ APPS = {
 }
 FOLLOW_UP = "How old is Pixel?"
 URGENT = "What is the capital of France?"
+# Model-written, as an app's author would list them. None marks remarks that need no action.
+COMMANDS = {
+    "photo": [
+        "take a picture",
+        "snap a photo of this",
+        "get a shot of us",
+        "photograph that",
+        "take our photo",
+    ],
+    "zoom": ["zoom in", "zoom out a bit", "magnify it 4 times", "get closer", "set the zoom to 10"],
+    "battery": ["how is the battery", "how much charge is left", "battery level", "is the power running low"],
+    None: ["thanks", "never mind", "that looks lovely", "hello there"],
+}
+HEARD = ["Grab a pic of the dog", "Do I need to recharge?", "Thanks, that's all", "Who won the match?"]
+FLASH_SCHEMA = {
+    "type": "object",
+    "properties": {"flash": {"enum": ["on", "off", "auto"]}},
+    "required": ["flash"],
+}
+FLASH_COMMANDS = ["Turn the flash off.", "Make the flash purple."]
 REPLY_TOKENS = 48
 LONG_PROMPT_TOKENS = 1200
 # A pool the size of a board's, whatever this machine could spare.
@@ -98,6 +118,8 @@ async def _tour(socket: Path) -> None:
             await client.open(), await clients["voice"].open(), await _log(client, "pump", num_tokens)
         )
         await _abort(await client.open(), await _log(client, "valve", num_tokens))
+        await _route(clients["camera"])
+        await _doubt(clients["camera"])
         _heading("Memory, all of it in one process")
         _say(memory_summary((await client.status())["memory"]))
 
@@ -162,6 +184,34 @@ async def _abort(session: AsyncSession, log: str) -> None:
     delay = millis((time.monotonic() - sent_at) * 1000)
     _say(f"Another long prompt ended as '{reply.finish}', {delay} after the abort.")
     _say(f"Messages left in its session's history: {len(await session.history())}.")
+
+
+async def _route(client: AsyncClient) -> None:
+    _heading("5. A few examples route commands, and other talk is left alone")
+    commands = client.collection("commands")
+    items = [{"text": text, "label": label} for label, texts in COMMANDS.items() for text in texts]
+    try:
+        count = await commands.put(items, model="minilm")
+    except LlmuxdError as error:
+        if error.code != Code.NOT_FOUND:
+            raise
+        _say("This needs an embedding model: llmuxctl pull --no-default minilm")
+        return
+    _say(f"The camera has given {count} examples to a small embedding model.")
+    for text in HEARD:
+        sent_at = time.monotonic()
+        found = await commands.classify(text)
+        delay = millis((time.monotonic() - sent_at) * 1000)
+        _say(f"{text} -> {found.label or 'no action'} [score {found.confidence:.2f}; {delay}]")
+
+
+async def _doubt(client: AsyncClient) -> None:
+    _heading("6. A reply always fits its schema, and says how sure the model was")
+    async with client.open("Turn the user's command into JSON.", json_schema=FLASH_SCHEMA) as session:
+        for text in FLASH_COMMANDS:
+            reply = await session.chat(text)
+            _say(f"{text} -> {reply.text} [confidence {reply.confidence:.2f}]")
+            await session.reset()
 
 
 async def _start_reading(session: AsyncSession, log: str) -> asyncio.Task[Reply]:
