@@ -17,6 +17,7 @@ SMALL_MODEL = "$$($(BIN)/llmuxctl pull --no-default smollm2)"
 
 demo: $(READY)
 	@$(BIN)/llmuxctl pull >/dev/null
+	@$(BIN)/llmuxctl pull --no-default minilm >/dev/null
 	@$(BIN)/python -m llmuxd.tools.demo
 
 setup: $(READY)
