@@ -23,7 +23,7 @@ _TOGETHER = (
     *("unread output", "appends", "long turns", "short turns"),
     *("names", "names", "names", "sessions", "sessions", "largest messages", "connections"),
 )
-_RETRIEVAL = ("collections", "items", "long items", "embeddings")
+_RETRIEVAL = ("items", "long items", "collections", "embeddings")
 _WITH_ANY_MODEL = ("unfinished input", "largest messages", "connections")
 _ALL = "all together"
 _QUIET_TIMEOUT_MS = 60_000

@@ -44,7 +44,7 @@ class _Link:
         while True:
             match self._decoder.next_message():
                 case None:
-                    if not (data := self.socket.recv(65_536)):
+                    if not (data := self._receive()):
                         raise LlmuxdError(Code.DISCONNECTED, "the daemon closed the connection")
                     self._decoder.feed(data)
                 case codec.Notification("error", fields):
@@ -53,6 +53,12 @@ class _Link:
                     raise error
                 case codec.Response(answered, _, result) if answered == id:
                     return result
+
+    def _receive(self) -> bytes:
+        try:
+            return self.socket.recv(65_536)
+        except ConnectionResetError:  # closed with some of a request unread
+            return b""
 
 
 class _App:
@@ -149,8 +155,8 @@ class _App:
         self.histories(f"greedy-{self._new()}")
 
     def embeddings(self) -> None:
-        """The most texts that a call takes, one of them long."""
-        texts = [self._new() for _ in range(255)] + [" ".join(self._rng.choices(_WORDS, k=120))]
+        """As many texts as the smallest buffers take in a call, one of them long."""
+        texts = [self._new() for _ in range(31)] + [" ".join(self._rng.choices(_WORDS, k=120))]
         self._link.send("embed", texts=texts, model=self._embedder, priority=self._priority)
         self._link.call("hello")
 
@@ -168,7 +174,7 @@ class _App:
 
     def long_items(self) -> None:
         padding = self._hello["limits"]["collection_text_bytes"] - 64
-        self.collections(texts=16, padding=padding, name=f"greedy-{os.getpid()}")
+        self.collections(texts=4, padding=padding, name=f"greedy-{os.getpid()}")
 
     def connections(self) -> None:
         link = _Link(self._path)
@@ -216,7 +222,7 @@ KINDS: dict[str, tuple[Callable[[_App], None], int]] = {
     "embeddings": (_App.embeddings, 2000),
     "collections": (_App.collections, 2000),
     "items": (_App.items, 20),
-    "long items": (_App.long_items, 100),
+    "long items": (_App.long_items, 400),
     "connections": (_App.connections, 2000),
     "unread output": (_App.unread_output, 40),
     "unfinished input": (_App.unfinished_input, 40),
