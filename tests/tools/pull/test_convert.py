@@ -38,7 +38,9 @@ def free_models():
 def test_tokens_match_the_publishers_tokenizer(name):
     recipe = RECIPES[name]
     file = huggingface_hub.hf_hub_download(recipe.repository, "tokenizer.json", revision=recipe.revision)
-    published = tokenizers.Tokenizer.from_file(file).compile()
+    published = tokenizers.Tokenizer.from_file(file)
+    if hasattr(published, "compile"):  # the latest needs it, but transformers installs an older one
+        published = published.compile()
     for text in TEXTS:
         assert load(name).tokenize(text) == published.encode(text).ids, text
 
