@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sqlite3
 import struct
 from collections.abc import Iterator, Sequence
@@ -12,26 +11,16 @@ from typing import Any, NamedTuple
 
 from llmuxd.daemon.common.origin import PRIORITIES
 from llmuxd.daemon.common.tokens import make_tokens
+from llmuxd.daemon.storage.database import Database, size_of, storage_errors
 from llmuxd.daemon.storage.history import History, Message, Preamble
 from llmuxd.daemon.storage.spare_space import SpareSpace
-from llmuxd.daemon.storage.state_dir import open_private
 from llmuxd.protocol.errors import Code, LlmuxdError
 from llmuxd.protocol.limits import Limits
 
 FORMAT_VERSION = 1
 # Deleting journals a transcript's pages and those that move into their place. A page can be mostly empty.
 _SPARE_BYTES = 12 * Limits.history_bytes
-_HEADER = struct.Struct(">60xi")  # a database file, up to its user_version
-# A rollback journal, unlike a write-ahead log, keeps no copy of erased text.
-_PRAGMAS = """
-PRAGMA journal_mode = TRUNCATE;
-PRAGMA synchronous = FULL;
-PRAGMA secure_delete = ON;
-PRAGMA cache_size = -256;
-"""
-_SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
-BEGIN;
+_TABLES = """
 CREATE TABLE sessions (
     id INTEGER PRIMARY KEY, uid INTEGER NOT NULL, name TEXT NOT NULL, settings TEXT NOT NULL,
     tokens INTEGER NOT NULL, receipt TEXT, UNIQUE (uid, name));
@@ -39,8 +28,6 @@ CREATE TABLE preambles (session INTEGER PRIMARY KEY, system TEXT, tools TEXT, sc
 CREATE TABLE messages (
     session INTEGER NOT NULL, number INTEGER NOT NULL, role TEXT NOT NULL, text TEXT NOT NULL,
     tool_calls TEXT, tokens BLOB, model BLOB, PRIMARY KEY (session, number)) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
 # Made when first needed, so that a store from an earlier release opens without being written to.
 _EXAMPLES_TABLE = "CREATE TABLE IF NOT EXISTS examples (session INTEGER PRIMARY KEY, messages TEXT NOT NULL)"
@@ -130,32 +117,13 @@ def _save_examples(db: sqlite3.Connection, session: int, examples: Sequence[Mess
         db.execute("DELETE FROM examples WHERE session = ?", (session,))
 
 
-def _size_of(path: Path) -> int:
-    """0 for no file. `Path.exists` would say the same of one that cannot be looked at."""
-    try:
-        return path.stat().st_size
-    except FileNotFoundError, NotADirectoryError:
-        return 0
-
-
-def _newer_format(path: Path) -> str | None:
-    """Reads the file's header itself, because SQLite would replay a journal just to open it."""
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size)
-    if len(header) < _HEADER.size or not header.startswith(b"SQLite format 3\0"):
-        return None
-    if (version := _HEADER.unpack(header)[0]) > FORMAT_VERSION:
-        return f"format {version}"
-    # This version never writes such a log, and the true format number may still be in it.
-    return "a write-ahead log" if _size_of(Path(f"{path}-wal")) else None
-
-
 class TranscriptStore:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._spare = SpareSpace(path.with_suffix(".spare"), _SPARE_BYTES)
+        self._database = Database(path, _TABLES, FORMAT_VERSION)
         self._db: sqlite3.Connection | None = None
-        self._may_connect = self._is_writable = False
+        self._may_connect = False
         self.problem = "the state directory cannot be used"
         self.is_newer = False
 
@@ -163,12 +131,9 @@ class TranscriptStore:
         """Lists the stored sessions. If the store is unusable it is left as it is, and `problem` says why."""
         try:
             # Otherwise a later try could find sessions that the daemon was never told of.
-            self._may_connect = not _size_of(self._path)
-            if not self._may_connect and (newer := _newer_format(self._path)):
-                self.is_newer = True
-                self.problem = (
-                    f"{self._path} has {newer}, from a newer llmuxd; this one reads {FORMAT_VERSION}"
-                )
+            self._may_connect = not size_of(self._path)
+            if not self._may_connect and (newer := self._database.newer_format()):
+                self.is_newer, self.problem = True, newer
                 return []
             rows = self._connect().execute("SELECT id, uid, name, settings, tokens FROM sessions").fetchall()
         except (OSError, sqlite3.Error) as error:
@@ -178,39 +143,17 @@ class TranscriptStore:
         return [Record(id, uid, name, _settings(text), tokens) for id, uid, name, text, tokens in rows]
 
     def _connect(self) -> sqlite3.Connection:
-        if self._db and (self._is_writable or not os.access(self._path, os.W_OK)):
-            return self._db
-        if not self._path.exists():
-            os.close(open_private(str(self._path), os.O_CREAT | os.O_WRONLY))
-        # SQLite quietly opens a file on a read-only disk for reading, and never tries again.
-        is_writable = os.access(self._path, os.W_OK)
-        db = sqlite3.connect(self._path, check_same_thread=False, timeout=1)
-        with contextlib.ExitStack() as unless_ready:
-            unless_ready.callback(db.close)
-            db.executescript(_PRAGMAS)
-            if db.execute("PRAGMA user_version").fetchone() == (0,):
-                db.executescript(_SCHEMA)
-            unless_ready.pop_all()
-        if self._db:
-            self._db.close()
-        self._db, self._is_writable = db, is_writable
-        self._spare.top_up()
+        if (db := self._database.connect()) is not self._db:
+            self._db = db
+            self._spare.top_up()
         return db
 
     @contextlib.contextmanager
     def _transaction(self, **details: int) -> Iterator[sqlite3.Connection]:
         if not self._may_connect:
             raise LlmuxdError(Code.STORAGE, f"named sessions are unavailable: {self.problem}")
-        try:
-            with self._connect() as db:
-                yield db
-        except (OSError, sqlite3.Error, ValueError, TypeError, struct.error) as error:
-            # Only SQLite's operational messages are sure to quote no stored text.
-            is_plain = isinstance(error, OSError | sqlite3.DatabaseError) and "decode" not in str(error)
-            reason = str(error) if is_plain else "the transcript is damaged"
-            raise LlmuxdError(
-                Code.STORAGE, f"the session store failed: {reason}", full="is full" in reason, **details
-            ) from None
+        with storage_errors("the session store", "the transcript", **details), self._connect() as db:
+            yield db
 
     def load(self, session: int, model: bytes) -> Transcript:
         with self._transaction(session=session) as db:
