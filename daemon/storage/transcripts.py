@@ -222,6 +222,7 @@ class TranscriptStore:
                 raise
             with self._spare.lent():
                 self._delete(session)
+        self._database.scrub()
 
     def _delete(self, session: int) -> None:
         with self._transaction() as db:
