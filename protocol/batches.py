@@ -8,8 +8,8 @@ from llmuxd.protocol.codec import MAX_ID, encode_request
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.protocol.exchange import SMALL_REQUEST_BYTES, Call, Steps, message_limit_call
 
-# The most that `embed` takes. It also keeps a put far below a request's limit on values.
-MAX_BATCH = 256
+# The vectors of this many fit the buffers of the smallest daemon, with room for other apps.
+MAX_BATCH = 64
 
 
 def in_batches(whole: Call[Any], key: str) -> Steps[list[Any]]:

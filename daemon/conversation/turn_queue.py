@@ -47,8 +47,15 @@ class TurnQueue:
         return self._budget.charge(Use.REQUEST, origin.client, origin.interactive)
 
     def hold(self, charge: Charge, size: int) -> None:
-        if not charge.try_resize(size):
-            raise self.out_of_buffers(charge, size, Use.REQUEST)
+        if charge.try_resize(size):
+            return
+        if size > (most := self._budget.most_for(Use.REQUEST)):
+            message = (
+                f"the request needs {size} bytes of buffers, and none may have more than {most}; "
+                "ask for less at a time, or raise buffer_bytes"
+            )
+            raise LlmuxdError(Code.TOO_LARGE, message, asked=size, limit=most)
+        raise self.out_of_buffers(charge, size, Use.REQUEST)
 
     def require_room(self, origin: Origin) -> None:
         """For a request that is served on full buffers, but not any number of times."""

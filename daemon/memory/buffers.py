@@ -47,6 +47,10 @@ class BufferBudget:
         charge.budget = self
         return charge
 
+    def most_for(self, use: Use) -> int:
+        """What one process could take for this use, if nothing else were held."""
+        return min(Shares(each.capacity).room(_DAEMON) for each in (self._by_use[use], self._whole))
+
     def try_cache(self, size: int, on_drop: Callable[[], None]) -> bool:
         """Borrows unused room, `size` in all, for what can be made again. `on_drop` must free it all."""
         if size > self._cache.size and (

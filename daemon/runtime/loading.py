@@ -209,11 +209,8 @@ def _design(file: ModelFile, model: Model, config: Config, base: MemoryPlan, siz
 
 def _small_limits(config: Config) -> Limits:
     """For a board that is too small to chat. Those that were given stay as they are."""
-    limits = replace(
+    return replace(
         config.limits, **{key: value for key, value in _SMALL_LIMITS.items() if key not in config.given}
-    )
-    return (
-        limits if "buffer_bytes" in config.given else replace(limits, buffer_bytes=least_buffer_bytes(limits))
     )
 
 

@@ -12,7 +12,7 @@ from llmuxd.tools.ctl.exit_codes import bad_input
 from llmuxd.tools.pull.adapter_config import MERGE, read_adapter_config
 from llmuxd.tools.pull.architecture import read_architecture
 from llmuxd.tools.pull.catalog import CHAT_RECIPES
-from llmuxd.tools.pull.fetch import REPOSITORY, publish
+from llmuxd.tools.pull.fetch import REPOSITORY
 from llmuxd.tools.pull.folder import Folder
 from llmuxd.tools.pull.gguf_file import open_writer, write_tensors
 from llmuxd.tools.pull.hub import download
@@ -21,19 +21,6 @@ from llmuxd.tools.pull.safetensors import Array, StoredTensor, read_tensors, to_
 from llmuxd.tools.pull.tensors import expected_tensors
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
-
-
-def convert_adapter(
-    folder: Path, destination: Path, metadata: Mapping[str, str] = {}, *, base: str | None = None
-) -> None:
-    """`destination` is replaced whole or not at all. `metadata` wins over what the folder says."""
-    converter = AdapterConverter(Folder.local(folder), base)
-    staged = destination.with_name(f".{destination.name}.new")
-    try:
-        converter.write(staged, metadata)
-        publish(staged, destination)
-    finally:
-        staged.unlink(missing_ok=True)
 
 
 class AdapterConverter:

@@ -30,6 +30,7 @@ def test_alone_it_fits_96_mib_and_says_that_it_cannot_chat(connect, store):
     _, wire = connect(store / "encoder.gguf", model_dir=store, memory="96M")
     assert wire.call("hello")["context"] == 256
     assert len(embed(wire, *[PAGE] * 3, *["a"] * 200, encoding="float32")) == 203
+    assert wire.refusal("embed", texts=["a"] * 256)["code"] == "too_large"  # no retry could help
     assert wire.call("tokenize", text="hello [SEP]")["tokens"] == [101, 7592, 1031, 19802, 1033, 102]
     for method, params in (("session.open", {}), ("generate", {"prompt": "a"})):
         assert "encoder is not a chat model" in wire.refusal(method, **params)["message"]

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 from llmuxd.daemon.storage.model_store import default_model
-from llmuxd.protocol.errors import LlmuxdError
-from llmuxd.tools.pull.adapter import convert_adapter
 from llmuxd.tools.pull.provenance import Provenance, model_name
 from support.bare_model import BareModel
 from support.checkpoint import GRANITE_4, Checkpoint, safetensors
@@ -105,16 +103,6 @@ def test_a_base_that_is_elsewhere_must_be_named(base, pull, refusal):
     assert "kept as F16" in refusal(adapter, "--quantisation", "Q4_0")
     shutil.copy(base / "config.json", adapter)
     assert metadata(pull(adapter), BASE_NAME) == "tuned"
-
-
-def test_given_metadata_is_kept_and_a_failure_spares_the_last_file(base, tmp_path):
-    target, given = tmp_path / "out" / "adapter.gguf", {"llmuxd.adapter.system": "", BASE_NAME: "門"}
-    target.parent.mkdir()
-    convert_adapter(save_adapter(base), target, given)
-    with pytest.raises(LlmuxdError, match="NaN or infinity"):
-        convert_adapter(save_adapter(base, {UP: np.full((64, 4), 1e6)}), target)
-    assert {key: metadata(target, key) for key in given} == given
-    assert list(target.parent.iterdir()) == [target]
 
 
 @pytest.mark.parametrize(
