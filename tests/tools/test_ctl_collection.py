@@ -4,10 +4,7 @@ import json
 import math
 
 import pytest
-from conftest import daemon_factory
 
-from llmuxd.tools.pull.catalog import RECIPES
-from llmuxd.tools.pull.fetch import pull_recipe
 from support.ctl import at_terminal, ctl
 
 EXAMPLES = """text,answer
@@ -29,10 +26,9 @@ Wipe the lens with a dry cloth.
 """
 
 
-@pytest.fixture(scope="module")
-def socket():
-    with daemon_factory() as start:
-        yield start(pull_recipe(RECIPES["minilm"]), memory="200M").socket
+@pytest.fixture
+def socket(minilm_daemon):
+    return minilm_daemon.socket
 
 
 @pytest.fixture
@@ -92,6 +88,14 @@ def test_a_document_is_searched_and_leaves_nothing_stale_when_it_shrinks(socket,
 def test_passages_fit_the_model_however_many_tokens_are_asked_for(socket, write):
     document = write("手册.txt", "按住电源键等待指示灯闪烁" * 100)
     assert result(socket, "collection", "split", "long", document, "--max-tokens", 2000)["count"] == 5
+
+
+def test_a_document_larger_than_a_request_is_put_in_parts(socket, write):
+    split = ("collection", "split", "large", write("large.md", f"# Care\n{'Wipe the lens. ' * 25}\n" * 200))
+    assert result(socket, *split)["count"] == 200
+    assert "--replace is one request" in ctl(socket, *split, "--replace").stderr
+    write("large.md", MANUAL)
+    assert result(socket, *split)["count"] == 3
 
 
 @pytest.mark.parametrize(
