@@ -52,7 +52,8 @@ class Chat:
             return _repeat(turn, session, old, session.receipt, exchange)
         if not asked and (not old.messages or old.messages[-1].role == "assistant"):
             raise invalid("text", "is required, unless the history ends with a user's or a tool's message")
-        options, window = reply_options(params, old.preamble), model.window(session.settings)
+        options = reply_options(params, old.preamble, model.adapter is not None)
+        window = model.window(session.settings)
         room = window.reply_room(options.max_tokens)
         self._histories.make_room(session, origin, old.weight + sum(message.weight for message in asked))
 
@@ -153,7 +154,7 @@ class Chat:
                 given = {"system": history.preamble.system, "tools": params.get("tools")}
                 left = [part for part, value in given.items() if value is None]
                 history = replace(history, preamble=with_tuned(history.preamble, adapter, left))
-            options = reply_options(params, history.preamble)
+            options = reply_options(params, history.preamble, adapter is not None)
         model = (await self._services.chat_models.get(name, turn.origin, Need.TURN)).adapted(adapter)
         window, prompt_bytes = model.window(Settings()), len(params.get("prompt", "").encode())
         model.require_tools(history.preamble)

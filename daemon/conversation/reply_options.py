@@ -17,12 +17,12 @@ def tools_of(params: Params) -> list[dict[str, Any]] | None:
     return normalise_tools(params["tools"]) if params.get("tools") else None
 
 
-def reply_options(params: Params, preamble: Preamble) -> ReplyOptions:
+def reply_options(params: Params, preamble: Preamble, has_adapter: bool = False) -> ReplyOptions:
     options = _constraint(params, preamble)
     if options.gbnf is not None and params.get("stop"):
         raise invalid("stop", "cannot be used under a grammar: it could cut the reply short of being valid")
     is_formal = options.gbnf is not None or options.schema is not None or options.tools
-    sampling: Params = {"temperature": 0.0} if is_formal else {}
+    sampling: Params = {"temperature": 0.0} if is_formal or has_adapter else {}
     sampling |= {name: params[name] for name in _SAMPLING if name in params}
     return replace(
         options,

@@ -66,8 +66,6 @@ def scheduling(args: argparse.Namespace) -> dict[str, Any]:
 
 def turn_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in SAMPLING_OPTIONS} | scheduling(args)
-    if args.adapter is not None and args.temperature is None:
-        options["temperature"] = 0  # as `tune` and `eval` measured it
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -44,6 +44,14 @@ def test_each_adapter_has_its_own_answer_and_its_own_kv(served):
     assert wire.call("status")["models"][0]["loads"] == 1
 
 
+def test_an_adapter_answers_greedily_as_it_was_measured(served):
+    _, wire = served
+    assert (
+        wire.call("generate", prompt=LONG, adapter="red", max_tokens=40)["text"]
+        == say(wire, "red", 40)["text"]
+    )
+
+
 def test_turns_at_once_answer_as_they_do_alone(served):
     _, wire = served
     alone = [wire.chat(wire.open(adapter=name), "go", max_tokens=60)["text"] for name in ADAPTERS]
