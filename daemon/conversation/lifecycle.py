@@ -110,7 +110,9 @@ class Lifecycle:
         self, origin: Origin, params: Params, given: Preamble, before: Settings, changes: Params
     ) -> tuple[ChatModel, Settings]:
         settings, models = replace(before, **changes), self._services.models
-        if "adapter" in params:
+        if params.get("adapter") == "":
+            settings = replace(settings, adapter=None)
+        elif "adapter" in params:
             adapter = await models.adapters.get(params["adapter"], origin)
             settings = replace(settings, adapter=adapter.name)
             if "model" not in params and adapter.name != before.adapter:

@@ -64,7 +64,7 @@ class CollectionMethods:
         return {"hits": hits}
 
     async def _embed_query(self, turn: Turn, params: Params) -> tuple[Collection, Floats]:
-        collection, model = await self._library.ready(turn, params["name"])
+        collection, model, _ = await self._library.ready(turn, params["name"])
         return collection, (await model.embed(turn, [params["text"]])).vectors[0]
 
     def _latest(self, seen: Collection) -> Collection | None:

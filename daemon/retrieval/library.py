@@ -69,18 +69,20 @@ class Library:
         message = f"there is no collection {name!r}; this user has {', '.join(map(repr, known)) or 'none'}"
         raise LlmuxdError(Code.NOT_FOUND, message, parameter="name", known=known)
 
-    async def ready(self, turn: Turn, name: str) -> tuple[Collection, EmbeddingModel]:
-        """The collection with its model, once that model has embedded all of it."""
+    async def ready(self, turn: Turn, name: str) -> tuple[Collection, EmbeddingModel, int]:
+        """The collection and its model, once that has embedded all of it; and how many texts that took."""
+        embedded = 0
         while True:
             old = await self.find(turn.origin, name)
             model = await self._model_of(old, turn.origin)
             if model.fingerprint == old.fingerprint:
-                return old, model
+                return old, model, embedded
             # A batch at a time, so that an urgent request takes the work over from a background one.
             async with self.lock(turn.origin, name):
                 if self.store.is_current(old):
                     new = _with_model(old, model)
-                    if not await self._embed_stale(turn, model, old, new, Change()):
+                    embedded += (count := await self._embed_stale(turn, model, old, new, Change()))
+                    if not count:
                         save = functools.partial(self.store.save, centre=await _centre(turn, model))
                         await self._write(turn.origin, old, old.count, save, new, Change())
 
@@ -89,6 +91,8 @@ class Library:
     ) -> tuple[int, int]:
         """Gives the collection's count, and how many texts were embedded. Only the last step changes it."""
         origin, store = turn.origin, self.store
+        if not (items or model_name or drop_others) and (counts := await self._refresh(turn, name)):
+            return counts
         async with self.lock(origin, name):
             await self.open(origin)
             old = store.collections.get((origin.client.uid, name)) or Collection(
@@ -122,6 +126,15 @@ class Library:
             turn.move(TurnState.COMPLETING)
             await self._write(origin, old, len(change.added) + len(change.deleted_rows), save)
             return new.count, embedded + len(texts)
+
+    async def _refresh(self, turn: Turn, name: str) -> tuple[int, int] | None:
+        """An empty put. It does not keep the lock, so that no urgent request waits at its priority."""
+        async with self.lock(turn.origin, name):
+            await self.open(turn.origin)
+            if (turn.origin.client.uid, name) not in self.store.collections:
+                return None
+        collection, _, embedded = await self.ready(turn, name)
+        return collection.count, embedded
 
     async def remove(self, origin: Origin, name: str, ids: list[str] | None) -> tuple[int, int]:
         """Gives how many items are left, and how many went. It needs no model."""

@@ -23,15 +23,19 @@ def require_room(limits: Limits, all_others: Iterable[Collection], old: Collecti
         raise LlmuxdError(Code.TOO_LARGE, message, asked=new.count, limit=limits.collection_items)
     others = list(all_others)
 
-    def require(what: str, capacity: int, size: Callable[[Collection], int]) -> None:
+    def require(what: str, key: str, size: Callable[[Collection], int]) -> None:
+        capacity = getattr(limits, key)
         shares, client = Shares(capacity, interactive_reserve=0), Client(new.uid, 0)
         held = 0 if old.id is None else size(old)
         shares.add(client, held)
         for other in others:
             shares.add(Client(other.uid, 0), size(other))
         if (asked := size(new) - held) > 0 and (scope := shares.full_scope(client, asked)):
+            if asked > (most := Shares(capacity, interactive_reserve=0).room(client)):
+                message = f"the put takes {asked} of {what}, and {key} lets one user have {most}"
+                raise LlmuxdError(Code.TOO_LARGE, message, asked=asked, limit=most)
             scope = Scope.USER if scope is Scope.PROCESS else scope
             raise scope.refusal(what, asked=asked, free=shares.room(client), limit=capacity)
 
-    require("the places for collections", limits.collections, lambda collection: 1)
-    require("the collections' bytes on disk", limits.collection_disk_bytes, disk_bytes)
+    require("the places for collections", "collections", lambda collection: 1)
+    require("the collections' bytes on disk", "collection_disk_bytes", disk_bytes)

@@ -1,5 +1,6 @@
 """LoRA adapters as requests see them: found by name, and checked against a model before any is loaded."""
 
+import math
 import re
 from typing import Any
 
@@ -36,8 +37,19 @@ class Adapter:
         self.tools: list[dict[str, Any]] | None = header.tools
         self._base = header.base
         self._misfits: dict[bytes, str] = {}  # why the engine refused it, by the model's fingerprint
+        self._has_diverged = False
+        self.unloaded_at = -math.inf
+
+    def condemn(self) -> LlmuxdError:
+        """It is refused until its file changes, since each such step costs every app its KV."""
+        self._has_diverged = True
+        return invalid(
+            "adapter", f"{self.name} gives values that are not numbers; its tuning may have diverged"
+        )
 
     def require_base(self, blueprint: Blueprint) -> None:
+        if self._has_diverged:
+            raise self.condemn()
         name = blueprint.file.name
         if self._base and not self._is_for(blueprint):
             raise invalid("adapter", f"{self.name} was made for {self._base[:128]}, and not for {name}")

@@ -373,6 +373,8 @@ class ModelRuntime:
         self.scheduler.suspend_all()
         if self._context:
             self.closed_at = time.monotonic()
+            for adapter in self.adapters.values():
+                adapter.unloaded_at = self.closed_at
             recomputing = 0.0 if is_saved else self.scheduler.pace.seconds_to_read(computed)
             self.close_seconds = self.closed_at - started + recomputing
         self._context = None

@@ -21,7 +21,7 @@ def choose_pool(
     if jobs and (lease.total > room or len(adapters_of(jobs)) > MOST_ADAPTERS):
         # One long turn must not keep the short ones waiting. Of those that fit, the most urgent goes first.
         leases = {job: runtime.least_lease([job], _LEAST_REPLY_TOKENS) for job in jobs}
-        first = min(jobs, key=lambda job: (max(room, leases[job].total), job.rank, job.arrived))
+        first = min(jobs, key=lambda job: (max(room, leases[job].total), job.rank, _waiting_since(job)))
         jobs, lease = [first], leases[first]
     adapters = adapters_of(jobs)
 
@@ -36,6 +36,10 @@ def choose_pool(
         if digest not in adapters and len(adapters) < MOST_ADAPTERS and wider.total <= free:
             lease, adapters = wider, {digest: adapter} | adapters
     return lease, adapters
+
+
+def _waiting_since(job: Job) -> float:
+    return max(job.arrived, job.adapter.unloaded_at) if job.adapter else job.arrived
 
 
 def adapters_yield_at(runtime: ModelRuntime, adapters: dict[bytes, Adapter], rival: Demand) -> float:

@@ -90,6 +90,7 @@ def signatures(limits: Limits) -> dict[str, Signature]:
     model = {"model": name}
     adapted = model | {"adapter": name}
     opening = adapted | {
+        "adapter": lambda key, value: value if value == "" else name(key, value),
         "system": text,
         "examples": p.list_of(p.record(speaker | content, ("role",)), 0, _MAX_MESSAGES),
         "name": name,

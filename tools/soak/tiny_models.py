@@ -93,6 +93,7 @@ def write_tiny_adapter(
     seed: int = 0,
     rank: int = 4,
     width: int = _WIDTH,
+    gain: float = 1.0,
     metadata: dict[str, str] | None = None,
 ) -> None:
     """For the tiny "llama", whose replies it changes. With another `width`, it suits no tiny model."""
@@ -104,7 +105,7 @@ def write_tiny_adapter(
     for layer in range(_LAYERS):
         for name, rows in (("attn_v", _KV_HEADS * _HEAD), ("ffn_up", _HIDDEN)):
             for half, shape in (("a", (rank, width)), ("b", (rows, rank))):
-                values = random.standard_normal(shape) / math.sqrt(shape[1])
+                values = random.standard_normal(shape) * gain / math.sqrt(shape[1])
                 writer.add_tensor(f"blk.{layer}.{name}.weight.lora_{half}", values.astype(np.float32))
     _write(writer)
 

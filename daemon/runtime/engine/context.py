@@ -19,6 +19,7 @@ from llmuxd.daemon.runtime.engine.tensors import buffers_of, data_address, kv_te
 BATCH_TOKENS = 128
 KV_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0}
 ABORTED = 2
+_SAMPLED_LOGITS = 16
 # The engine polls its abort callback after every graph node. `strlen` on a flag answers without taking
 # the GIL, which a Python callback does hundreds of times a token.
 _READ_FLAG = ctypes.cast(ctypes.CDLL(None).strlen, llama.ggml_abort_callback)
@@ -54,6 +55,8 @@ class Context:
         self._memory = llama.llama_get_memory(self.handle)
         self.loras: dict[bytes, Any] = {}  # the handles of the loaded adapters, by digest
         self._adapter = b""
+        self._has_unchecked_kv = False  # from an adapter's step that was interrupted
+        self._vocab_size = model.vocab_size
         # The engine tells where its KV is only once there is some.
         self.kv_tensors: list[int] = []
         self.kv = LendableMemory([])
@@ -149,17 +152,30 @@ class Context:
         return result
 
     def _compute(self, feeds: list[Feed]) -> StepResult:
-        rows = self._batch.fill(feeds)
+        is_suspect = bool(self._adapter) or self._has_unchecked_kv
+        rows = self._batch.fill(feeds, last_rows=is_suspect)
         started = time.monotonic()
         status = llama.llama_decode(self.handle, self._batch.struct)
         seconds = time.monotonic() - started
         if status == ABORTED:
+            self._has_unchecked_kv = is_suspect
             for feed in feeds:
                 self._cut(feed.sequence, self._policy.nearest(feed.start + len(feed.tokens), feed.start))
             return StepResult(Outcome.INTERRUPTED)
         if status:
             return StepResult(Outcome.FAILED, reason=f"llama_decode returned {status}")
+        if is_suspect and not all(self._is_sound(each.stop - 1) for each in rows):
+            # Attention multiplies even freed and masked cells by 0, so a NaN in one spoils every sequence.
+            llama.llama_memory_clear(self._memory, True)
+            outcome = Outcome.LOST if self._has_unchecked_kv else Outcome.DIVERGED
+            self._has_unchecked_kv = False
+            return StepResult(outcome, reason="an adapter gave values that are not numbers")
         return StepResult(Outcome.COMPUTED, list(map(_pick, feeds, rows, strict=False)), seconds)
+
+    def _is_sound(self, row: int) -> bool:
+        """A NaN anywhere spreads to every logit. Some kernels turn it into 0."""
+        sample = self.logits(row)[0 : self._vocab_size : self._vocab_size // _SAMPLED_LOGITS + 1]
+        return 0 < math.hypot(*sample) < math.inf
 
     def _cut(self, sequence: int, length: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, length, -1)
@@ -232,8 +248,11 @@ class Batch:
         for name, column in columns.items():
             setattr(self.struct, name, ctypes.cast(column.buffer_info()[0], type(getattr(self.struct, name))))
 
-    def fill(self, feeds: list[Feed]) -> list[range]:
-        """Returns each feed's logit rows. Too many tokens or rows would kill the process, so they raise."""
+    def fill(self, feeds: list[Feed], last_rows: bool = False) -> list[range]:
+        """Returns each feed's logit rows. Too many tokens or rows would kill the process, so they raise.
+
+        With `last_rows`, a feed that has no picker gets one too.
+        """
         self._wanted[:] = self._none_wanted
         all_rows = []
         end = 0
@@ -245,7 +264,7 @@ class Batch:
             self._tokens[start:end] = tokens
             self._positions[start:end] = array("i", range(feed.start, feed.start + len(tokens)))
             self._owners[start:end] = self._id_pointers[feed.sequence] * len(tokens)
-            rows = range(end - len(feed.guesses) - 1 if feed.picker else end, end)
+            rows = range(end - len(feed.guesses) - 1 if feed.picker or last_rows else end, end)
             for row in rows:
                 self._wanted[row] = 1
             all_rows.append(rows)

@@ -89,6 +89,7 @@ class Outcome(Enum):
     RECLAIMED = auto()  # the kernel took a pool that had been saved and lent, so nothing ran
     LOST = auto()  # this and FAILED leave the cells in an unknown state, though no job caused this
     FAILED = auto()
+    DIVERGED = auto()  # the step's adapter gave NaN, so every cell was wiped
 
 
 @dataclass(slots=True)

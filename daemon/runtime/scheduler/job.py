@@ -55,7 +55,7 @@ class Job:
     after: Job | None = None  # it starts once that job has computed their common prefix
     # When the picker is done, the job goes back to so many tokens, adds these, and asks it again.
     branches: deque[tuple[int, Tokens]] | None = None
-    adapter: Any = None  # the `Adapter` in its key, which only its runtime looks at
+    adapter: Any = None  # the `Adapter` in its key
 
     # The rest is the scheduler's.
     order: int = 0

@@ -247,10 +247,12 @@ class Scheduler:
         """The engine's cells are in an unknown state. Every job but those that caused it recomputes."""
         if result.outcome is not Outcome.RECLAIMED:
             self.allocator.report_failure(result.reason, 0)
-        if result.outcome is Outcome.FAILED:
-            for job, _ in batch:
-                if job.ended_at is None:
-                    self._finish(job, LlmuxdError(Code.INTERNAL, f"the engine failed: {result.reason}"))
+        for job, _ in batch if result.outcome in (Outcome.FAILED, Outcome.DIVERGED) else ():
+            error = LlmuxdError(Code.INTERNAL, f"the engine failed: {result.reason}")
+            if result.outcome is Outcome.DIVERGED:
+                error = job.adapter.condemn()
+            if job.ended_at is None:
+                self._finish(job, error)
         self.suspend_all()
         self.cache.clear()
 

@@ -109,6 +109,8 @@ def test_each_limit_refuses_and_leaves_another_user_room(start):
     error = wire.refusal("collection.put", name="a", items=notes(101))
     assert (error["code"], error["asked"], error["limit"]) == ("too_large", 101, 100)
     assert wire.refusal("collection.put", name="a", items=[{"text": "a" * 1025}])["limit"] == 1024
+    error = wire.refusal("collection.put", name="a", items=[{"text": f"{n} " + "a" * 999} for n in range(99)])
+    assert error["code"] == "too_large" and "collection_disk_bytes" in error["message"]
     put(wire, "a", notes(100))
     error = wire.refusal("collection.put", name="b", items=notes(40))
     assert (error["code"], error["share"], error["limit"]) == ("busy", "user", 102_400)

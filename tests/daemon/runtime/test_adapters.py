@@ -1,5 +1,6 @@
 """LoRA adapters: each with its own KV, several on one model, within the budget."""
 
+import math
 import struct
 
 import pytest
@@ -127,6 +128,30 @@ def test_a_bad_adapter_fails_its_own_turn_by_name_and_harms_no_other(served, sto
     assert wire.call("session.abort", session=other)["aborted"] == 1
 
 
+@pytest.mark.parametrize("gain", [1e3, math.nan])
+def test_a_diverged_adapter_is_refused_and_spoils_no_other_turn(served, store, gain):
+    _, wire = served
+    expected = say(wire, None)["text"]
+    wire.call("sleep")
+    write_tiny_adapter(store / "wild.gguf", gain=gain)
+    for _ in range(2):
+        assert (
+            "wild gives values that are not"
+            in wire.refusal("generate", prompt=LONG, adapter="wild")["message"]
+        )
+        assert say(wire, None)["text"] == expected
+    assert wire.call("status")["kv"]["allocation_failures"] == 1
+
+
+def test_a_named_session_whose_adapter_is_gone_can_go_on_without(served, store):
+    _, wire = served
+    wire.chat(session := wire.open(name="kept", adapter="red"), "hello")
+    (store / "red.gguf").unlink()
+    assert wire.refusal("session.open", name="kept")["code"] == "not_found"
+    assert wire.open(name="kept", adapter="") == session and wire.info(session)["adapter"] is None
+    assert wire.chat(session, "more")["text"] and len(wire.history(session)) == 4
+
+
 def test_an_unknown_adapter_lists_the_known_ones_and_an_adapter_is_no_model(served):
     _, wire = served
     refusal = wire.refusal("generate", prompt="a", adapter="green")
@@ -135,14 +160,15 @@ def test_an_unknown_adapter_lists_the_known_ones_and_an_adapter_is_no_model(serv
 
 
 def test_adapters_that_do_not_fit_together_take_turns_within_the_budget(connect, store):
-    for seed, name in enumerate(("red", "blue")):
+    for seed, name in enumerate(("red", "blue", "green")):
         write_tiny_adapter(store / f"{name}.gguf", seed=seed, rank=6000)  # 13 MiB
     write_tiny_adapter(store / "huge.gguf", rank=16_000)
     _, wire = connect(store / "base.gguf", model_dir=store, memory="96M", buffer_bytes="7M")
-    start_unending(wire, endless := wire.open(adapter="red"))
+    start_unending(wire, first := wire.open(adapter="red"))
+    start_unending(wire, second := wire.open(adapter="green"), stream=2)
     assert say(wire, "blue")["finish"] == "length"
-    assert wire.call("session.abort", session=endless)["aborted"] == 1
-    assert len(loaded(wire) & {"red", "blue"}) == 1
+    assert [wire.call("session.abort", session=each)["aborted"] for each in (first, second)] == [1, 1]
+    assert len(loaded(wire) & {"red", "blue", "green"}) <= 1
     assert wire.refusal("generate", prompt="a", adapter="huge")["code"] == "out_of_memory"
     assert wire.call("status")["memory"]["peak_bytes"] <= 96 * MIB
 
