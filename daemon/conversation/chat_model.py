@@ -49,7 +49,7 @@ class ChatModel:
         adapter.require_base(self.runtime.blueprint)
         tools = {tool["function"]["name"] for tool in tuned_tools(adapter)}
         # One that records its prompt was tuned with that prompt alone.
-        prompter = self.prompter.adapted(adapter.digest, tools, shows_schema=adapter.system is None)
+        prompter = self.prompter.adapted(adapter.digest, tools, is_for_commands=adapter.system is not None)
         return replace(self, prompter=prompter, adapter=adapter)
 
     @property

@@ -32,6 +32,12 @@ def _has_user(messages: Sequence[Message]) -> bool:
     return any(message.role == "user" for message in messages)
 
 
+def _last_turn(messages: Sequence[Message], next_role: str | None) -> int:
+    if next_role == "user":
+        return len(messages)
+    return next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), 0)
+
+
 def _intact_replies(text: str, messages: Sequence[Message]) -> list[re.Match[str]]:
     """The marked replies that the template has shown as they are."""
     marked = _REPLY.finditer(text)
@@ -42,7 +48,7 @@ class Prompter:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, model: bytes = b"") -> None:
         self.fingerprint = model  # of all that decides a history's tokens, and what the engine makes of them
         self._known_tools: Collection[str] = ()
-        self._shows_schema = True
+        self._is_for_commands = False
         self._template = template
         self._vocabulary = vocabulary
         self._template_writes_calls = template.takes_tools or template.shows_calls
@@ -52,11 +58,15 @@ class Prompter:
         self._can_mark = self._passes(self._marks_change_nothing)
         self._can_splice = self._passes(self._splices_like_a_full_render)
 
-    def adapted(self, digest: bytes, known_tools: Collection[str], shows_schema: bool) -> Prompter:
-        """For an adapter, which is not told what it was tuned to know."""
+    def adapted(self, digest: bytes, known_tools: Collection[str], is_for_commands: bool) -> Prompter:
+        """For an adapter, which is not told what it was tuned to know.
+
+        One that `is_for_commands` learnt each alone, with no schema, and would copy from earlier turns.
+        """
         adapted = copy.copy(self)
         adapted.fingerprint += digest
-        adapted._known_tools, adapted._shows_schema = known_tools, shows_schema
+        adapted._known_tools, adapted._is_for_commands = known_tools, is_for_commands
+        adapted._can_splice &= not is_for_commands
         # It was tuned on `call_text`, whatever other format the template has.
         if known_tools and not self._template.takes_tools:
             adapted._template_writes_calls = False
@@ -153,9 +163,10 @@ class Prompter:
         prompt_reply: bool,
         next_role: str | None = None,
     ) -> str:
-        entries = [self._entry(index, message) for index, message in enumerate(messages)]
+        first = _last_turn(messages, next_role) if self._is_for_commands else 0
+        entries = [self._entry(index, message) for index, message in enumerate(messages[first:], first)]
         entries[:0] = map(self._plain_entry, preamble.examples)
-        schema = preamble.schema if self._shows_schema else None
+        schema = None if self._is_for_commands else preamble.schema
         instruction = None if schema is None else schema_instruction(schema)
         if system := "\n\n".join(filter(None, (preamble.system, instruction))):
             entries.insert(0, {"role": "system", "content": self._escape(system)})
@@ -163,7 +174,11 @@ class Prompter:
             entries.append({"role": self._role(next_role), "content": _NEXT_TEXT})
         text = self._template.render(entries, self._escape(self.shown_tools(preamble)), prompt_reply)
         # A marked reply's calls are only in its tokens, so a template that rewrites it has to be given them.
-        lost = {index for index, m in enumerate(messages) if m.tool_calls and m.tokens is not None}
+        lost = {
+            index
+            for index, m in enumerate(messages)
+            if index >= first and m.tool_calls and m.tokens is not None
+        }
         if lost and self._can_mark and (lost := lost - {int(r[1]) for r in _intact_replies(text, messages)}):
             unmarked = [replace(m, tokens=None) if index in lost else m for index, m in enumerate(messages)]
             return self._render(preamble, unmarked, prompt_reply, next_role)

@@ -54,7 +54,9 @@ def gather(centre: bytes, rows: Iterable[tuple[Label, bytes]], dimensions: int) 
         if seen >= MOST_EXAMPLES:
             max(by_label.values(), key=len).pop()
     if not by_label.keys() - {None}:
-        raise invalid("name", "is of a collection with no labels; put items that have a `label`")
+        raise invalid(
+            "name", "must be a collection with labels; this one has none, so put items with a `label`"
+        )
     return Examples(unpack(centre, dimensions), by_label)
 
 

@@ -108,8 +108,9 @@ def test_tuned_tools_constrain_replies_and_take_no_room(served, model):
     assert wire.refusal("session.chat", session=without, text="ring", **CALLING)["parameter"] == "tool_choice"
     assert wire.call("generate", messages=asked("ring"), adapter="bell", model=model, **CALLING)["tool_calls"]
 
-    history = [*asked("hi"), {"role": "assistant", "tool_calls": [call]}, *asked("again")]
-    prompt += f"{call_text(**call)}<|im_end|>\n<|im_start|>user\nagain<|im_end|>\n<|im_start|>assistant\n"
+    history = [*asked("hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "text": "rung"}]
+    result = "tool\nrung" if model == "plain" else "user\n<tool_response>\nrung\n</tool_response>"
+    prompt += f"{call_text(**call)}<|im_end|>\n<|im_start|>{result}<|im_end|>\n<|im_start|>assistant\n"
     shown, raw = (
         wire.call("generate", adapter="bell", model=model, max_tokens=1, **given)["usage"]
         for given in ({"messages": history}, {"prompt": prompt})

@@ -52,7 +52,7 @@ def test_an_unlabelled_item_turns_away_what_is_like_it(wire):
 
 def test_a_collection_without_labels_says_so(wire):
     put(wire, "a", PASSAGES[:1])
-    assert "no labels" in wire.refusal("collection.classify", name="a", text="battery")["message"]
+    assert "has none" in wire.refusal("collection.classify", name="a", text="battery")["message"]
 
 
 DIMENSIONS = 100  # not a whole number of blocks

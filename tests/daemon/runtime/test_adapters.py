@@ -53,6 +53,17 @@ def test_an_adapter_answers_greedily_as_it_was_measured(served):
     )
 
 
+def test_an_adapter_for_commands_answers_each_as_if_it_were_the_first(served, store):
+    _, wire = served
+    write_tiny_adapter(store / "commands.gguf", metadata={"llmuxd.adapter.system": "Obey."})
+    session, commands = wire.open(adapter="commands"), [f"command {number}" for number in range(8)]
+    replies = [wire.chat(session, command) for command in commands]
+    alone = wire.chat(wire.open(adapter="commands"), commands[-1])
+    assert replies[-1]["text"] == alone["text"]
+    assert {reply["usage"]["prompt_tokens"] for reply in replies} == {alone["usage"]["prompt_tokens"]}
+    assert [text for role, text in wire.history(session) if role == "user"] == commands
+
+
 def test_turns_at_once_answer_as_they_do_alone(served):
     _, wire = served
     alone = [wire.chat(wire.open(adapter=name), "go", max_tokens=60)["text"] for name in ADAPTERS]
