@@ -1,5 +1,6 @@
 import os
 import random
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_the_voice_assistant_remembers_only_what_it_said(daemon):
 
 def test_the_camera_assistant_routes_fills_and_abstains(board):
     expected = {
-        "Grab a picture of this": "take_photo {}",
+        "take another picture": "take_photo {}",
         "zoom in to 7x": 'set_zoom {"factor": 7}',
         "swing the camera to the right": 'pan {"direction": "right"}',
         "zoom to 50x": 'did you mean: set_zoom {"factor": 20}',
@@ -64,6 +65,19 @@ def test_the_camera_assistant_routes_fills_and_abstains(board):
     }
     output = finish(start("camera_assistant.py", board), "\r\n\n".join(expected).encode())
     assert output.splitlines() == list(expected.values())
+
+
+def test_the_camera_assistant_asks_when_unsure_or_deleting_and_outlives_a_long_line(board):
+    lines = [
+        "word " * 600,
+        "don't delete that",
+        "keep that last photo",
+        "delete the last photo",
+        "Grab a picture of this",
+    ]
+    error, *actions = finish(start("camera_assistant.py", board), "\n".join(lines).encode()).splitlines()
+    assert error.startswith("error: too_large")
+    assert actions == ["did you mean: delete_last {}"] * 3 + ["did you mean: take_photo {}"]
 
 
 def test_a_question_is_answered_from_the_manual_or_not_at_all(board):
@@ -85,6 +99,29 @@ def test_log_triage_finds_two_faults_in_200_kb(board):
     total, *rows = finish(start("log_triage.py", board), log.encode()).splitlines()
     assert total.startswith("3200 lines of 7 kinds")
     assert [row.split("\t")[2] for row in rows if row.startswith("error")] == ["line 701", "line 2901"]
+
+
+def test_log_triage_judges_a_line_whose_number_is_the_fault(board):
+    lines = ["backup.service: main process exited with code 0"] * 50
+    lines[30] = lines[30].replace("code 0", "code 139")
+    assert "1x\tline 31\t" in finish(start("log_triage.py", board), "\n".join(lines).encode())
+
+
+@pytest.mark.parametrize(
+    ("form", "usual", "fault"),
+    [
+        ("web[{}]: 10.0.{}.{} GET / status {}", [200, 304], 500),
+        ("job[{}]: step {} of {} exited with code {}", [0], 139),
+        ("fan[{}]: {} rpm at {}%, temp is {} C", range(40, 70), 118),
+    ],
+)
+def test_log_triage_picks_the_odd_number_among_noisy_ones_within_its_bound(form, usual, fault):
+    triage, rng = runpy.run_path(str(ROOT / "tools/examples/log_triage.py")), random.Random(0)
+    values = [*rng.choices(usual, k=2000), fault, fault, usual[0]]
+    lines = [form.format(*rng.sample(range(255), 3), value).encode() for value in values]
+    (kind,) = triage["kinds_of_line"](lines)
+    judged = [sample.first_line for sample in kind.samples()]
+    assert 2001 in judged and len(judged) == 1 + triage["MAX_VARIANTS"]
 
 
 def test_log_triage_keeps_a_line_text(board):
