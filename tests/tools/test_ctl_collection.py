@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 
@@ -72,6 +73,37 @@ def test_examples_are_loaded_classified_evaluated_and_erased(socket, write):
     assert ctl(socket, "collection", "remove", "home").returncode == 2
     assert ctl(socket, "collection", "remove", "home", "--all").stdout == "home: removed 1, and is erased\n"
     assert ctl(socket, "collection", "classify", "home", "hello").returncode == 4
+
+
+def test_a_file_of_calls_is_loaded_and_evaluated_with_a_warning(socket, write):
+    calls = Path(__file__).parents[2] / "tools/examples/camera/examples.jsonl"
+    result(socket, "collection", "load", "camera", calls)
+    seen = write("seen.jsonl", "".join(calls.read_text().splitlines(True)[:3]))
+    unseen = write("unseen.csv", "text,answer\nGrab a picture of this,take_photo\n")
+    ran = ctl(socket, "eval", "--collection", "camera", seen, unseen)
+    assert "100.0% (4 of 4)" in ran.stdout
+    assert "3 of the cases are among the collection's items" in ran.stderr
+    assert ctl(socket, "eval", "--collection", "camera", unseen).stderr == ""
+
+
+def test_a_later_load_adds_no_rival_label_and_none_is_no_label(socket, write):
+    def labels_after(rows, *options):
+        result(socket, "collection", "load", "later", write("rows.csv", f"text,answer\n{rows}"), *options)
+        ranking = result(socket, "collection", "classify", "later", "lamp")["ranking"]
+        return sorted(each["label"] for each in ranking)
+
+    result(socket, "collection", "load", "later", write("none.csv", "text,answer\nthanks,none\n"))
+    assert labels_after("lamp on,Lights\n") == ["Lights"]
+    assert labels_after("lamp off,lights\nplay jazz,music\n") == ["Lights", "music"]
+    assert labels_after("lamp off,lights\n", "--replace") == ["lights"]
+
+
+def test_split_says_how_many_passages_gave_way_to_a_document_of_the_same_path(socket, write):
+    split = ("collection", "split", "same", write("README.md", MANUAL))
+    assert result(socket, *split)["replaced"] == 0
+    write("README.md", "The warranty lasts two years.")
+    assert "replaced or removed 3 earlier ones, and holds 1" in ctl(socket, *split).stdout
+    assert result(socket, "collection", "split", "same", write("b.md", MANUAL), "--replace")["replaced"] == 1
 
 
 def test_a_document_is_searched_and_leaves_nothing_stale_when_it_shrinks(socket, write):

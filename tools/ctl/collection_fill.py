@@ -58,9 +58,11 @@ def _add_put_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load(client: Client, args: argparse.Namespace) -> None:
-    located = [(path, example) for path in args.files for example in read_examples(path, Task())]
+    task = Task(labels_calls=True)
+    located = [(path, example) for path in args.files for example in read_examples(path, task)]
+    examples = with_one_spelling([each for _, each in located], _stored_labels(client, args))
     items: dict[str, _Item] = {}
-    for (path, _), example in zip(located, with_one_spelling([each for _, each in located]), strict=True):
+    for (path, _), example in zip(located, examples, strict=True):
         item = _Item({"text": example.text, "label": example.answer}, f"{path}, line {example.line}")
         # A collection holds a text once, so one of the two answers would be lost.
         if (first := items.setdefault(example.text, item)).fields != item.fields:
@@ -93,7 +95,23 @@ def split(client: Client, args: argparse.Namespace) -> None:
     if known and not args.replace:
         for name, num_kept in num_passages.items():
             total = _remove_later_passages(client, args.name, name, num_kept, total)
-    _show(args, len(items), "passages", total, num_embedded)
+    # Another document may have been split under the same path, so what gave way is said.
+    num_replaced = (known["count"] if known else 0) + len(items) - total
+    _show(args, len(items), "passages", total, num_embedded, num_replaced)
+
+
+def _stored_labels(client: Client, args: argparse.Namespace) -> list[str]:
+    """Those that will stay. The ranking of any text has them all."""
+    if args.replace:
+        return []
+    try:
+        ranking = client.collection(args.name).classify("label", **scheduling(args)).ranking
+    except LlmuxdError as error:
+        # It is new, has no labels, or cannot classify as it is, which this load may be about to mend.
+        if error.code in (Code.NOT_FOUND, Code.INVALID_REQUEST, Code.TOO_LARGE):
+            return []
+        raise
+    return [each["label"] for each in ranking]
 
 
 def _name_of(path: Path) -> str:
@@ -170,8 +188,18 @@ def _remove_later_passages(client: Client, collection: str, name: str, num_kept:
     return total
 
 
-def _show(args: argparse.Namespace, num_given: int, kind: str, total: int, num_embedded: int) -> None:
+def _show(
+    args: argparse.Namespace,
+    num_given: int,
+    kind: str,
+    total: int,
+    num_embedded: int,
+    num_replaced: int | None = None,
+) -> None:
     if args.json:
-        print_json({"count": total, "embedded": num_embedded, "given": num_given})
+        counts = {"count": total, "embedded": num_embedded, "given": num_given}
+        print_json(counts if num_replaced is None else counts | {"replaced": num_replaced})
     else:
-        print(f"{one_line(args.name)}: put {num_given} {kind}, embedded {num_embedded}, and holds {total}")
+        done = f"put {num_given} {kind}, embedded {num_embedded}"
+        done += f", replaced or removed {num_replaced} earlier ones" * bool(num_replaced)
+        print(f"{one_line(args.name)}: {done}, and holds {total}")

@@ -1,13 +1,14 @@
 """llmuxctl eval."""
 
 import argparse
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from llmuxd.protocol.client import Client
 from llmuxd.protocol.errors import LlmuxdError
 from llmuxd.tools.ctl.exit_codes import BELOW_MINIMUM, Exit, bad_input
-from llmuxd.tools.ctl.output import print_json, progress_line
+from llmuxd.tools.ctl.output import note, print_json, progress_line
 from llmuxd.tools.ctl.turns import (
     add_model_arguments,
     add_scheduling_arguments,
@@ -19,7 +20,7 @@ from llmuxd.tools.ctl.turns import (
 )
 from llmuxd.tools.evaluation.answerers import has_own_tools
 from llmuxd.tools.evaluation.evaluate import evaluate
-from llmuxd.tools.evaluation.example_file import read_examples, with_one_spelling
+from llmuxd.tools.evaluation.example_file import Example, plain, read_examples, with_one_spelling
 from llmuxd.tools.evaluation.task import Task
 from llmuxd.tools.evaluation.view import as_json, as_lines, score_name
 
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _refuse_conflicts(args)
-    task = Task.from_files(args.schema, args.tools)
+    task = Task.from_files(args.schema, args.tools) if args.collection is None else Task(labels_calls=True)
     with Client(args.socket) as client:
         greet(client, args)
         warn_of_hold(client)
@@ -76,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
                 on_progress=show_progress,
                 **options,
             )
+        # Afterwards, so that the first case's time still includes loading the model.
+        _warn_of_overlap(client, args, cases, examples)
     if args.json:
         print_json(as_json(report, files))
     else:
@@ -84,6 +87,20 @@ def run(args: argparse.Namespace) -> int:
         message = f"{score_name(report)} is {report.score:.4f}, below the minimum of {args.min:g}"
         raise LlmuxdError(BELOW_MINIMUM, message, score=report.score, minimum=args.min)
     return Exit.OK
+
+
+def _warn_of_overlap(
+    client: Client, args: argparse.Namespace, cases: list[Example], examples: list[Example]
+) -> None:
+    known = {plain(each.text) for each in examples}
+    for case in cases if args.collection is not None else ():
+        # No method lists the items, but one with this text would be the nearest. A failure costs no report.
+        with contextlib.suppress(LlmuxdError):
+            hits = client.collection(args.collection).search(case.text, 1, **scheduling(args))
+            known.update(plain(hit.text) for hit in hits)
+    if seen := sum(plain(case.text) in known for case in cases):
+        source = "examples" if args.collection is None else "collection's items"
+        note(f"{seen} of the cases are among the {source}, so the score will be too high.")
 
 
 def _refuse_conflicts(args: argparse.Namespace) -> None:

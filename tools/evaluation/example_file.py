@@ -39,6 +39,8 @@ def read_examples(path: Path, task: Task) -> list[Example]:
             raise bad_line(path, line, str(error)) from None
         except RecursionError:
             raise bad_line(path, line, "the answer is nested too deeply") from None
+        if task.wants_text and checked and plain(checked) == NONE_TEXT:
+            checked = None
         examples.append(Example(text.strip(), checked, line))
     if not examples:
         raise bad_input(f"{path} holds no examples")
@@ -50,9 +52,9 @@ def plain(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".。").split()) or label
 
 
-def with_one_spelling(examples: list[Example]) -> list[Example]:
-    """Spellings of one label become the commonest of them."""
-    usual: dict[str, str] = {}
+def with_one_spelling(examples: list[Example], settled: Iterable[str] = ()) -> list[Example]:
+    """Spellings of one label become the one in `settled`, or else the commonest of them."""
+    usual = {plain(label): label for label in sorted(settled)}
     for label, _ in Counter(each.answer for each in examples if each.answer).most_common():
         usual.setdefault(plain(label), label)
     return [each._replace(answer=usual[plain(each.answer)]) if each.answer else each for each in examples]

@@ -71,7 +71,8 @@ class Report:
         for case, answer, _ in self.outcomes:
             wanted, given = self._slots(case.answer), self._slots(answer.value)
             num_shared += len(wanted.items() & given.items())
-            num_slots += len(wanted) + len(given)
+            # A failed case is wrong even where no slot was wanted.
+            num_slots += max(len(wanted) + len(given), answer.error is not None)
         has_slots = any(self._slots(each.case.answer) for each in self.outcomes)
         return 2 * num_shared / num_slots if has_slots else None
 

@@ -36,6 +36,8 @@ class Task:
     tools: list[dict[str, Any]] | None = None
     # The answers are calls of an adapter's tools, which only the daemon knows.
     uses_adapter_tools: bool = False
+    # The answers are a collection's labels, so a call stands for its tool's name.
+    labels_calls: bool = False
 
     @classmethod
     def from_files(cls, schema_path: Path | str | None = None, tools_path: Path | str | None = None) -> Task:
@@ -82,6 +84,8 @@ class Task:
             if fault := self._fault_in(compact(answer)):
                 raise ValueError(f"the answer does not fit the schema: {fault}")
             return answer
+        if self.labels_calls and isinstance(answer, dict) and "name" in answer:
+            answer = self._checked_call(answer)["name"]
         if isinstance(answer, dict | list):
             raise ValueError(
                 "the answer is not a label or text; tune and eval take it with --schema or --tools"

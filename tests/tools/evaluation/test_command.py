@@ -86,6 +86,14 @@ def test_more_labels_than_choose_takes_and_a_case_that_is_too_long(start_daemon,
     assert "context_overflow" in too_long["error"]
 
 
+def test_cases_that_are_among_the_pinned_examples_are_warned_of(daemon, write):
+    words = ("eval", write("cases.csv", CAPITALS), "--examples")
+    shown = write("shown.csv", "text,answer\nName a city,Tokyo\nwhat is the capital of France?,Paris\n")
+    assert "1 of the cases are among the examples" in ctl(daemon.socket, *words, shown).stderr
+    unshown = ctl(daemon.socket, *words, shown, "--max-examples", 1)
+    assert (unshown.returncode, unshown.stderr) == (0, "")
+
+
 def test_a_files_text_does_not_command_the_terminal(daemon, write):
     cases = write("\x1b[2J.csv", "text,answer\n\x1b[2J,\x1b[2Ja\n\x1b[2J,\x1b[2Jb\n")
     with at_terminal(daemon.socket, "eval", cases) as (_, terminal):

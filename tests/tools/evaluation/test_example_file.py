@@ -69,6 +69,11 @@ def test_lines_are_counted_as_an_editor_counts_them(read):
     ("content", "task", "answer"),
     [
         (row(3), TEXT, "3"),
+        (row("none"), TEXT, None),
+        ("text,answer\nx,None.", TEXT, None),
+        (row("none"), Task(schema={"enum": ["none", "all"]}), "none"),
+        (row({"name": "dim", "arguments": {"room": "hall"}}), Task(labels_calls=True), "dim"),
+        ('text,answer\nx,"{""name"": ""ring""}"', Task(labels_calls=True), "ring"),
         (row({"level": 40.0, "room": "küche"}), SCHEMA, {"level": 40, "room": "küche"}),
         (row({"name": "ring"}), CALLS, {"name": "ring", "arguments": {}}),
         ('text,answer\nx,"{""room"": ""hall""}"', SCHEMA, {"room": "hall"}),

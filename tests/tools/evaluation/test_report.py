@@ -28,6 +28,11 @@ def test_a_failed_call_is_not_taken_for_none_of_these():
     assert (report.accuracy, report.num_failed, report.confusions) == (0, 1, [])
 
 
+def test_a_failed_case_is_a_wrong_slot_even_if_it_wanted_none():
+    report = report_of(Task(schema={}), ({"a": 1}, {"a": 1}), (None, None, None, None, None, "timeout: ..."))
+    assert report.score == pytest.approx(2 / 3)
+
+
 def test_slots_are_counted_over_all_cases():
     report = report_of(
         Task(schema={}),
