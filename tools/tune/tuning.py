@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import shutil
 import statistics
 from collections import deque
 
@@ -80,4 +81,10 @@ def _save(plan: Plan, weights: Weights, trainer: Trainer) -> None:
         with open_writer(work / "adapter", weights.architecture, metadata) as writer:
             writer.add_float32("adapter.lora.alpha", ALPHA)
             write_tensors(writer, tensors.items)
+        if plan.adapter.exists():
+            # The new one may be worse. No daemon serves a file of this name.
+            earlier = plan.adapter.with_suffix(".previous")
+            shutil.copyfile(plan.adapter, work / "earlier")
+            publish(work / "earlier", earlier)
+            note(f"The adapter that it replaces is kept as {earlier}.")
         publish(work / "adapter", plan.adapter)

@@ -86,6 +86,7 @@ def test_tuning_again_replaces_the_adapter_and_reports_in_words(store, tmp_path,
     first = (store / "mine.gguf").read_bytes()
     assert main([*words, "--rank=2", "--cases", words[1]]) == 0
     assert len((store / "mine.gguf").read_bytes()) < len(first) / 2
+    assert (store / "mine.previous").read_bytes() == first
     printed = capsys.readouterr()
     assert (
         "On 12 cases, accuracy:\n  before  none: the model cannot call tools untuned\n  after " in printed.out
