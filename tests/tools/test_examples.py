@@ -73,7 +73,7 @@ def test_the_camera_assistant_asks_when_unsure_or_deleting_and_outlives_a_long_l
         "don't delete that",
         "keep that last photo",
         "delete the last photo",
-        "Grab a picture of this",
+        "One photo, right away.",
     ]
     error, *actions = finish(start("camera_assistant.py", board), "\n".join(lines).encode()).splitlines()
     assert error.startswith("error: too_large")
