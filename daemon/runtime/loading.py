@@ -229,14 +229,19 @@ class _Planner:
 
     def plan(self, needs: Needs) -> MemoryPlan:
         """On a tight budget the default for buffers gives way, down to its least, for a usable pool."""
-        base = self._base
-        while True:
-            plan = base.with_leases(Lease(needs, self._least).grown(base.room, self._most))
-            smaller = base.limits.buffer_bytes - 2 * MIB
-            can_shrink = self._may_shrink_buffers and smaller >= least_buffer_bytes(base.limits)
-            if self.gives(plan, ROOMY_POOL_TOKENS) or not can_shrink:
-                return plan
-            base = replace(base, limits=replace(base.limits, buffer_bytes=smaller))
+        size, least = self._base.limits.buffer_bytes, least_buffer_bytes(self._base.limits)
+        plan = self._with_buffers(needs, size)
+        while self._may_shrink_buffers and not self.gives(plan, ROOMY_POOL_TOKENS):
+            if (size := size - 2 * MIB) < least:
+                # The last of them go only if that gains tokens.
+                leanest = self._with_buffers(needs, least)
+                return leanest if leanest.leases[0].pool_tokens > plan.leases[0].pool_tokens else plan
+            plan = self._with_buffers(needs, size)
+        return plan
+
+    def _with_buffers(self, needs: Needs, size: int) -> MemoryPlan:
+        base = replace(self._base, limits=replace(self._base.limits, buffer_bytes=size))
+        return base.with_leases(Lease(needs, self._least).grown(base.room, self._most))
 
 
 def _template_source(config: Config, model: Model) -> str | None:
