@@ -73,5 +73,5 @@ $(READY): setup.cfg | $(BIN)/pip
 # Apart from the rest, since the demo should not wait for it.
 $(TUNE_READY): $(READY)
 	@echo "Installing PyTorch and PEFT for llmuxctl tune (a download of about 3 GB)"
-	@$(BIN)/pip install --quiet --editable '.[tune]'
+	@$(BIN)/pip install --quiet --editable '.[tune,reference]'
 	@touch $@

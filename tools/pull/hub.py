@@ -4,11 +4,14 @@ import re
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.constants
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from llmuxd.tools.ctl.exit_codes import failure
 
 _LISTING_TIMEOUT_S = 60
+# People set it to a huge number for "never", which the HTTP library cannot wait for.
+huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT = min(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT, 86_400)
 
 
 def list_repository(repository: str) -> tuple[str, list[str]]:

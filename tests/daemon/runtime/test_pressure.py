@@ -101,7 +101,7 @@ def test_it_starts_asleep_when_the_memory_is_not_there(connect, board, smol_mode
 
 
 def test_a_turn_that_outgrows_what_the_board_can_give_fails_and_holds_up_no_other(connect, board, smol_model):
-    board.leave(240)
+    board.leave(255)
     _, wire = connect(smol_model, memory="400M", env=board.env)
     wire.call("wake")
     prompt = " a" * (model_of(wire)["pool_tokens"] + 1000)

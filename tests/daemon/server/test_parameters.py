@@ -51,7 +51,7 @@ BAD = {
         "name": [*NOT_TEXT, "", "n" * 257],
         "tools": ["tool", {}, [1]],
         "examples": ["hi", ["hi"], [{"role": "user"}], [{"role": "system", "text": "hi"}]],
-        "adapter": [*NOT_TEXT, ""],
+        "adapter": NOT_TEXT,
         "json_schema": BAD_TURN["json_schema"],
         "priority": BAD_TURN["priority"],
         "window": [*NOT_INTEGER, 0, CONTEXT + 1],

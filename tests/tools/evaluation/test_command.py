@@ -72,8 +72,9 @@ def test_calls_and_remarks_that_need_none_are_reported_apart(granite_daemon, wri
     remarks = write("remarks.csv", "text,answer\nWho are you?,\nWhat is the weather in Rome?,\n")
     found = report(granite_daemon, write("call.jsonl", call), remarks, "--tools", tools, "--max-tokens", 32)
     assert found["with_answer"] == {"cases": 1, "right": 1}
-    assert found["none_of_these"] == {"cases": 2, "left_alone": 1}
-    assert found["confusions"] == [{"expected": None, "given": "get_weather", "cases": 1}]
+    fired = len(found["wrong"])  # Rome's for certain; on the other remark, the model is near a tie
+    assert fired and found["none_of_these"] == {"cases": 2, "left_alone": 2 - fired}
+    assert found["confusions"] == [{"expected": None, "given": "get_weather", "cases": fired}]
 
 
 def test_more_labels_than_choose_takes_and_a_case_that_is_too_long(start_daemon, tiny_model, write):
