@@ -44,7 +44,7 @@ SETTINGS = [
 # A step holds a text from each slot, and its attention costs the square of all their tokens.
 EMBEDDING_SETTINGS = [
     Setting(slots, 256, 0, f"-kvu -b 256 -ub 256 -fa {flash}")
-    for slots in (1, 4, 12, 64)
+    for slots in (1, 4, 16, 64)  # it aborts unless they divide its step
     for flash in ("on", "off")
 ]
 _SPECULATION = [
