@@ -33,3 +33,8 @@ def invalid(name: str, problem: str, **details: Any) -> LlmuxdError:
 def wrong_kind(name: str, kind: str, wanted: str) -> LlmuxdError:
     nouns = {"chat": "a chat model", "embedding": "an embedding model", "adapter": "an adapter"}
     return invalid("model", f"{name} is not {nouns[wanted]}, but {nouns[kind]}")
+
+
+def copy_of(error: LlmuxdError) -> LlmuxdError:
+    """An error that is raised many times would collect their tracebacks, and the requests in those."""
+    return LlmuxdError(error.code, error.message, **error.details)

@@ -154,7 +154,7 @@ class Chat:
                 given = {"system": history.preamble.system, "tools": params.get("tools")}
                 left = [part for part, value in given.items() if value is None]
                 history = replace(history, preamble=with_tuned(history.preamble, adapter, left))
-            options = reply_options(params, history.preamble, adapter is not None)
+            options = reply_options(params, history.preamble, has_adapter=True)
         model = (await self._services.chat_models.get(name, turn.origin, Need.TURN)).adapted(adapter)
         window, prompt_bytes = model.window(Settings()), len(params.get("prompt", "").encode())
         model.require_tools(history.preamble)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from llmuxd.board.headroom import Headroom
-from llmuxd.daemon.common.errors import StartupError, as_error
+from llmuxd.daemon.common.errors import StartupError, as_error, copy_of
 from llmuxd.daemon.common.events import EventLog
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.memory.leases import Division, Holding
@@ -18,7 +18,7 @@ from llmuxd.daemon.runtime.engine.model import LoadCancelledError
 from llmuxd.daemon.runtime.kv.store import KvStore
 from llmuxd.daemon.runtime.loading import Blueprint, rehearsal_lease, rehearse
 from llmuxd.daemon.runtime.model_runtime import ModelRuntime
-from llmuxd.daemon.runtime.models import Models, Need, Waiter, copy_of, too_little_memory
+from llmuxd.daemon.runtime.models import Models, Need, Waiter, too_little_memory
 from llmuxd.daemon.runtime.pool_choice import adapters_yield_at, choose_pool
 from llmuxd.daemon.runtime.scheduler.job import Job
 from llmuxd.daemon.runtime.shared import Shared

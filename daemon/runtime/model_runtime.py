@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from llmuxd.daemon.common.errors import StartupError
+from llmuxd.daemon.common.errors import StartupError, copy_of
 from llmuxd.daemon.common.origin import Rank
 from llmuxd.daemon.common.tokens import Tokens
 from llmuxd.daemon.memory.allocator import move_to_huge_pages, return_free_pages
@@ -270,9 +270,7 @@ class ModelRuntime:
             except LlmuxdError as error:
                 del self.adapters[digest]
                 for job in [job for job in self.scheduler.jobs if job.key.adapter == digest]:
-                    self.scheduler.admission.dismiss(
-                        job, LlmuxdError(error.code, error.message, **error.details)
-                    )
+                    self.scheduler.admission.dismiss(job, copy_of(error))
             else:
                 self._pool_resources.callback(loras[digest].close)
         return loras

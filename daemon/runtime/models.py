@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from llmuxd.daemon.common.errors import wrong_kind
+from llmuxd.daemon.common.errors import copy_of, wrong_kind
 from llmuxd.daemon.common.origin import Origin, Rank
 from llmuxd.daemon.memory.plan import MemoryPlan
 from llmuxd.daemon.runtime.adapters import Adapters
@@ -199,11 +199,6 @@ class Models:
         for future in futures:
             if not future.done():
                 future.set_exception(copy_of(error))
-
-
-def copy_of(error: LlmuxdError) -> LlmuxdError:
-    """An error that is raised many times would collect their tracebacks, and the requests in those."""
-    return LlmuxdError(error.code, error.message, **error.details)
 
 
 def too_little_memory(what: str, needed: int, available: int, retry_after_ms: int) -> LlmuxdError:
