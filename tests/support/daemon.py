@@ -1,5 +1,6 @@
 """A daemon process for a test."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -66,3 +67,14 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+@contextlib.contextmanager
+def serving(daemon):
+    """Starts it, and afterwards requires a clean stop with no traceback in its log."""
+    try:
+        yield daemon.start()
+        assert daemon.stop() == 0
+        assert 'File "' not in daemon.log(), daemon.log()
+    finally:
+        daemon.kill()

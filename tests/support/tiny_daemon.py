@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmuxd.tools.soak.tiny_models import write_tiny_model
-from support.daemon import Daemon, wait_until
+from support.daemon import Daemon, serving, wait_until
 from support.wire import Wire
 
 CONTEXT = 32_768
@@ -20,12 +20,8 @@ def tiny():
         model = Path(root, "tiny.gguf")
         write_tiny_model(model, "llama", context=CONTEXT)
         daemon = Daemon(Path(root, "0"), model, context=CONTEXT)
-        try:
-            yield daemon.start()
-            assert daemon.stop() == 0
-            assert 'File "' not in daemon.log(), daemon.log()
-        finally:
-            daemon.kill()
+        with serving(daemon):
+            yield daemon
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from support.daemon import Daemon
+from support.daemon import Daemon, serving
 from support.retrieval import counts, start_minilm, write_minilm
 from support.wire import Wire
 
@@ -13,12 +13,8 @@ def minilm():
     with tempfile.TemporaryDirectory(prefix="llmuxd-") as name:
         root = Path(name)
         daemon = Daemon(root / "0", write_minilm(root / "main.gguf"), model_dir=root, buffer_bytes="8M")
-        try:
-            yield daemon.start()
-            assert daemon.stop() == 0
-            assert 'File "' not in daemon.log(), daemon.log()
-        finally:
-            daemon.kill()
+        with serving(daemon):
+            yield daemon
 
 
 @pytest.fixture
